@@ -1,0 +1,3 @@
+//! Device discovery and commands to `/dev/infiniband`.
+
+pub mod boundary;

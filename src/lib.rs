@@ -1,0 +1,4 @@
+//! A user-space RDMA provider for Broadcom bnxt_re adapters.
+
+#[doc(hidden)]
+pub mod kernel;

@@ -1,1 +1,9 @@
 //! A software bnxt_re adapter: a model of the kernel driver and the NIC.
+
+mod adapter;
+mod profile;
+mod violation;
+
+pub use adapter::{Adapter, Builder};
+pub use profile::Profile;
+pub use violation::{Violation, ViolationKind};

@@ -1,0 +1,59 @@
+//! The pairs of chip and kernel that the adapter can be.
+
+use std::fmt;
+
+/// A chip generation under one release of the kernel driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Profile {
+    /// BCM57414 under Linux 6.12: static WQEs and no atomics.
+    P4,
+    /// BCM57508 under Linux 6.12: static WQEs, push and doorbell pacing.
+    P5,
+    /// BCM57608 under Linux 6.12: variable WQEs, an MSN table, toggle pages and pacing.
+    P7,
+    /// P4 under Linux 5.10, whose context reply has no WQE mode.
+    P4Linux5_10,
+    /// P5 under Linux 6.1: depths round up to powers of two, and CQs cannot be resized.
+    P5Linux6_1,
+    /// P7 under the newest driver: rate limits, raw QPs, flows and sizes taken as given.
+    P7Newest,
+}
+
+impl Profile {
+    /// Every profile.
+    pub const ALL: &[Self] = &[
+        Self::P4,
+        Self::P5,
+        Self::P7,
+        Self::P4Linux5_10,
+        Self::P5Linux6_1,
+        Self::P7Newest,
+    ];
+
+    /// A short name, such as `p7` or `p5-linux-6.1`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::P4 => "p4",
+            Self::P5 => "p5",
+            Self::P7 => "p7",
+            Self::P4Linux5_10 => "p4-linux-5.10",
+            Self::P5Linux6_1 => "p5-linux-6.1",
+            Self::P7Newest => "p7-newest",
+        }
+    }
+
+    /// The profile with this [`name`](Self::name).
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL
+            .iter()
+            .copied()
+            .find(|profile| profile.name() == name)
+    }
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use bnxt_re::kernel::{DeviceFile, DoorbellCallback, Host};
+use bnxt_re::kernel::boundary::{DeviceFile, DoorbellCallback, Host};
 
 use crate::{Profile, Violation};
 

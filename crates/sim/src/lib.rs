@@ -1,6 +1,8 @@
 //! A software bnxt_re adapter: a model of the kernel driver and the NIC.
 
 mod adapter;
+#[doc(hidden)]
+pub mod link;
 mod profile;
 mod violation;
 

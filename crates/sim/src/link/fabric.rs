@@ -1,0 +1,175 @@
+//! The file through which stations meet, and the private directory that holds it.
+#![expect(unsafe_code, reason = "maps shared memory")]
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use memmap2::{MmapOptions, MmapRaw};
+use parking_lot::Mutex;
+
+use super::presence::{self, Presence};
+use super::ring::{RING_BYTES, Ring};
+use super::table::{FORMAT_VERSION, Table};
+
+/// Rings start on a boundary that suits every page size.
+const TABLE_BYTES: usize = size_of::<Table>().next_multiple_of(1 << 16);
+const OWNER_ONLY: u32 = 0o700;
+const OTHERS: u32 = 0o077;
+
+/// A network that stations can join. Clones are the same network.
+#[derive(Clone, Debug)]
+pub struct Fabric(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    file: File,
+    /// Absent when no other process can join.
+    path: Option<PathBuf>,
+    table: MmapRaw,
+    /// The file lock does not keep out this process's other threads.
+    threads: Mutex<()>,
+}
+
+impl Fabric {
+    /// A new network within this process.
+    pub fn private() -> io::Result<Self> {
+        // SAFETY: the name is a C string.
+        let fd = unsafe { libc::memfd_create(c"bnxt-re-fabric".as_ptr(), libc::MFD_CLOEXEC) };
+        if fd < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        let file = unsafe { File::from_raw_fd(fd) };
+        file.set_len(TABLE_BYTES as u64)?;
+        Self::map(file, None)
+    }
+
+    /// The network of all processes that name `directory`, which is made if missing.
+    pub fn shared(directory: &Path) -> io::Result<Self> {
+        make_private_directory(directory)?;
+        let path = std::path::absolute(directory)?.join(format!("fabric.v{FORMAT_VERSION}"));
+        let mut options = File::options();
+        options.read(true).write(true).create(true).mode(0o600);
+        let file = options.open(&path)?;
+        allocate(&file, 0, TABLE_BYTES)?;
+        Self::map(file, Some(path))
+    }
+
+    fn map(file: File, path: Option<PathBuf>) -> io::Result<Self> {
+        let table = MmapOptions::new().len(TABLE_BYTES).map_raw(&file)?;
+        let threads = Mutex::new(());
+        Ok(Self(Arc::new(Shared {
+            file,
+            path,
+            table,
+            threads,
+        })))
+    }
+
+    pub(super) fn table(&self) -> &Table {
+        // SAFETY: the mapping is aligned, large enough and lives as long as `self`, and a table
+        // is all atomics, for which any bytes are valid.
+        unsafe { &*self.0.table.as_ptr().cast() }
+    }
+
+    /// Maps the ring between two seats. Rings of low seats come first, so the file stays short.
+    pub(super) fn ring(&self, from: usize, to: usize) -> io::Result<Ring> {
+        let index = if from >= to {
+            from * from + to
+        } else {
+            to * to + to + 1 + from
+        };
+        let offset = (TABLE_BYTES + index * RING_BYTES) as u64;
+        allocate(&self.0.file, offset, RING_BYTES)?;
+        let mut options = MmapOptions::new();
+        Ok(Ring::new(
+            options
+                .offset(offset)
+                .len(RING_BYTES)
+                .map_raw(&self.0.file)?,
+        ))
+    }
+
+    /// Gives back the rings' memory. No station may be left.
+    pub(super) fn discard_rings(&self) -> io::Result<()> {
+        self.0.file.set_len(TABLE_BYTES as u64)
+    }
+
+    /// Runs `action` while no other thread or process runs one.
+    pub(super) fn exclusively<T>(&self, action: impl FnOnce() -> T) -> io::Result<T> {
+        let _threads = self.0.threads.lock();
+        while let Err(error) = self.0.file.lock() {
+            if error.kind() != io::ErrorKind::Interrupted {
+                return Err(error);
+            }
+        }
+        let result = action();
+        self.0.file.unlock().map(|()| result)
+    }
+
+    /// Marks `seat` as held by this process for as long as the result lives.
+    pub(super) fn hold(&self, seat: usize) -> io::Result<Option<Presence>> {
+        let hold = |path: &PathBuf| Presence::hold(path, &self.0.file, seat);
+        self.0.path.as_ref().map(hold).transpose()
+    }
+
+    /// Whether the process that took `seat` still runs.
+    pub(super) fn is_held(&self, seat: usize) -> bool {
+        self.0.path.is_none() || presence::is_held(&self.0.file, seat)
+    }
+}
+
+/// Reserves the space now, so that a full file system is an error and not a later `SIGBUS`.
+fn allocate(file: &File, offset: u64, length: usize) -> io::Result<()> {
+    loop {
+        // SAFETY: no memory is passed.
+        match unsafe { libc::posix_fallocate(file.as_raw_fd(), offset as _, length as _) } {
+            0 => return Ok(()),
+            libc::EINTR => {}
+            errno => return Err(io::Error::from_raw_os_error(errno)),
+        }
+    }
+}
+
+fn user() -> u32 {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::geteuid() }
+}
+
+/// Where this user's processes meet unless told otherwise.
+pub fn default_directory() -> PathBuf {
+    let memory = Path::new("/dev/shm");
+    let parent = if memory.is_dir() {
+        memory
+    } else {
+        Path::new("/tmp")
+    };
+    parent.join(format!("bnxt-re-{}", user()))
+}
+
+/// Makes `directory` if it is missing, and refuses one that another user could get into.
+pub fn make_private_directory(directory: &Path) -> io::Result<()> {
+    let explain = |error: io::Error| {
+        io::Error::new(error.kind(), format!("{}: {error}", directory.display()))
+    };
+    let mut builder = DirBuilder::new();
+    builder.recursive(true).mode(OWNER_ONLY);
+    builder.create(directory).map_err(explain)?;
+    let entry = fs::symlink_metadata(directory).map_err(explain)?;
+    let target = fs::metadata(directory).map_err(explain)?;
+    let reason = if entry.uid() != user() || target.uid() != user() {
+        "it belongs to another user"
+    } else if target.mode() & OTHERS != 0 {
+        "it is open to other users (mend that with chmod 700)"
+    } else {
+        return Ok(());
+    };
+    Err(explain(io::Error::new(
+        io::ErrorKind::PermissionDenied,
+        reason,
+    )))
+}

@@ -1,0 +1,206 @@
+//! One adapter instance's seat on the fabric: its QP numbers, its port names and its sleep.
+
+use std::io;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
+
+use super::fabric::Fabric;
+use super::presence::Presence;
+use super::signal;
+use super::table::{MAX_STATIONS, QP_NUMBERS, Seat, StationId};
+
+/// QP0 and QP1 are special.
+const FIRST_QP_NUMBER: u32 = 2;
+/// How often a sender that is held back asks whether its peer still lives.
+pub(super) const LIVENESS_PERIOD: Duration = Duration::from_millis(20);
+
+/// A port in one of the connection manager's port spaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PortName {
+    /// The port space, such as `RDMA_PS_TCP`.
+    pub space: u16,
+    /// The port's number.
+    pub port: u16,
+}
+
+impl PortName {
+    fn claimed_by(self, owner: StationId) -> u64 {
+        u64::from(self.space) << 48 | u64::from(self.port) << 32 | u64::from(owner.0)
+    }
+
+    fn owner_in(self, claim: &AtomicU64) -> Option<StationId> {
+        let claim = claim.load(Acquire);
+        let owner = StationId(claim as u32);
+        (claim == self.claimed_by(owner)).then_some(owner)
+    }
+}
+
+/// An adapter's identity on the fabric. All that it holds lapses when it is dropped or killed.
+pub struct Station {
+    pub(super) fabric: Fabric,
+    id: StationId,
+    presence: Option<Presence>,
+    /// A send has met a full ring since the last sleep.
+    pub(super) held_back: AtomicBool,
+}
+
+impl Station {
+    pub(super) fn join(fabric: Fabric, capture: u64) -> io::Result<Self> {
+        let table = fabric.table();
+        let (id, presence) = fabric.exclusively(|| {
+            let free = (0..MAX_STATIONS).find(|&seat| !is_taken(&fabric, seat));
+            let index = free.ok_or_else(|| {
+                io::Error::other(format!("{MAX_STATIONS} processes already use the adapter"))
+            })?;
+            let presence = fabric.hold(index)?;
+            let id = StationId::new(index, table.arrivals.fetch_add(1, Relaxed));
+            let seat = &table.seats[index];
+            seat.pending.iter().for_each(|word| word.store(0, Relaxed));
+            seat.signal.store(0, Relaxed);
+            seat.occupant.capture.store(capture, Relaxed);
+            seat.occupant.id.store(id.0, Release);
+            io::Result::Ok((id, presence))
+        })??;
+        let held_back = AtomicBool::new(false);
+        Ok(Self {
+            fabric,
+            id,
+            presence,
+            held_back,
+        })
+    }
+
+    /// This station's name.
+    pub fn id(&self) -> StationId {
+        self.id
+    }
+
+    pub(super) fn seat_of(&self, station: StationId) -> &Seat {
+        &self.fabric.table().seats[station.seat()]
+    }
+
+    /// False once `station` has left. A killed one stays seated until its seat is needed.
+    pub(super) fn is_seated(&self, station: StationId) -> bool {
+        station.0 != 0 && self.seat_of(station).occupant.id.load(Acquire) == station.0
+    }
+
+    /// Whether `station` is still there. It may cost a system call.
+    pub fn is_alive(&self, station: StationId) -> bool {
+        station == self.id || self.is_seated(station) && self.fabric.is_held(station.seat())
+    }
+
+    /// Takes the next free QP number, below 2^20. Frames for it come to this station.
+    pub fn allocate_qp_number(&self) -> Option<u32> {
+        let table = self.fabric.table();
+        let next = |_| table.next_qp_number.fetch_add(1, Relaxed) % QP_NUMBERS as u32;
+        (0..QP_NUMBERS).map(next).find(|&number| {
+            let entry = &table.qp_owners[number as usize];
+            let owner = entry.load(Acquire);
+            number >= FIRST_QP_NUMBER
+                && !self.is_alive(StationId(owner))
+                && entry
+                    .compare_exchange(owner, self.id.0, SeqCst, Relaxed)
+                    .is_ok()
+        })
+    }
+
+    /// Makes the search for a free QP number go on from `number`.
+    pub fn set_next_qp_number(&self, number: u32) {
+        self.fabric.table().next_qp_number.store(number, Relaxed);
+    }
+
+    /// Gives back a number from [`allocate_qp_number`](Self::allocate_qp_number).
+    pub fn release_qp_number(&self, number: u32) {
+        if let Some(entry) = self.fabric.table().qp_owners.get(number as usize) {
+            _ = entry.compare_exchange(self.id.0, 0, SeqCst, Relaxed);
+        }
+    }
+
+    /// Takes `name`. Fails with `EADDRINUSE` if a live station has it, even this one.
+    pub fn claim(&self, name: PortName) -> io::Result<()> {
+        self.fabric.exclusively(|| {
+            if self.owner(name).is_some() {
+                return Err(io::Error::from_raw_os_error(libc::EADDRINUSE));
+            }
+            let lapsed = |claim: &&AtomicU64| !self.is_alive(StationId(claim.load(Acquire) as u32));
+            let free = self.fabric.table().claims.iter().find(lapsed);
+            let free = free.ok_or(io::Error::from_raw_os_error(libc::EADDRNOTAVAIL))?;
+            free.store(name.claimed_by(self.id), Release);
+            Ok(())
+        })?
+    }
+
+    /// Gives back `name`, if this station has it.
+    pub fn release(&self, name: PortName) {
+        let mut claims = self.fabric.table().claims.iter();
+        if let Some(claim) = claims.find(|claim| name.owner_in(claim) == Some(self.id)) {
+            claim.store(0, Release);
+        }
+    }
+
+    /// The live station that has claimed `name`.
+    pub fn owner(&self, name: PortName) -> Option<StationId> {
+        let claims = self.fabric.table().claims.iter();
+        claims
+            .filter_map(|claim| name.owner_in(claim))
+            .find(|&owner| self.is_alive(owner))
+    }
+
+    /// Whether a frame may be waiting, or a full ring has room again. It reads one cache line.
+    ///
+    /// It stays true until [`Receiver::receive`](super::Receiver::receive) has found nothing.
+    pub fn has_work(&self) -> bool {
+        let seat = self.seat_of(self.id);
+        seat.pending.iter().any(|word| word.load(SeqCst) != 0) || seat.room.load(SeqCst) != 0
+    }
+
+    /// Sleeps until there is work, `deadline` or a [`wake`](Self::wake). It may return early,
+    /// and does after a send was held back, so that a retry can find the peer dead.
+    ///
+    /// Only one thread may wait or nap at a time.
+    pub fn wait(&self, deadline: Option<Instant>) {
+        let retry = self
+            .held_back
+            .swap(false, Relaxed)
+            .then(|| Instant::now() + LIVENESS_PERIOD);
+        let deadline = deadline.into_iter().chain(retry).min();
+        signal::sleep(
+            &self.seat_of(self.id).signal,
+            deadline,
+            Some(&|| self.has_work()),
+        );
+    }
+
+    /// As [`wait`](Self::wait), but deaf to frames, so that senders make no system call.
+    /// It is for the adapter's thread while a spinning poller does the work.
+    pub fn nap(&self, deadline: Instant) {
+        signal::sleep(&self.seat_of(self.id).signal, Some(deadline), None);
+    }
+
+    /// Ends the current wait or nap, or else the next. A system call only if one is under way.
+    pub fn wake(&self) {
+        signal::wake(&self.seat_of(self.id).signal);
+    }
+}
+
+fn is_taken(fabric: &Fabric, seat: usize) -> bool {
+    fabric.table().seats[seat].occupant.id.load(Acquire) != 0 && fabric.is_held(seat)
+}
+
+impl Drop for Station {
+    fn drop(&mut self) {
+        let (fabric, presence) = (&self.fabric, self.presence.take());
+        // On failure the seat lapses as a killed station's does.
+        _ = fabric.exclusively(|| {
+            fabric.table().seats[self.id.seat()]
+                .occupant
+                .id
+                .store(0, Release);
+            drop(presence);
+            if !(0..MAX_STATIONS).any(|seat| is_taken(fabric, seat)) {
+                _ = fabric.discard_rings();
+            }
+        });
+    }
+}

@@ -1,0 +1,60 @@
+//! The layout of the table that all stations share. All zeroes is its empty state.
+
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+/// Changes with this layout, the rings' or the frames'. It is part of the file's name.
+pub const FORMAT_VERSION: u32 = 1;
+pub const MAX_STATIONS: usize = 256;
+pub const QP_NUMBERS: usize = 1 << 20;
+const MAX_CLAIMS: usize = 8192;
+pub const PENDING_WORDS: usize = MAX_STATIONS / u64::BITS as usize;
+
+/// Names one adapter instance, and is not reused soon after it is gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct StationId(pub(super) u32);
+
+impl StationId {
+    /// `serial` counts arrivals. The result is never zero, which means nobody.
+    pub(super) fn new(seat: usize, serial: u32) -> Self {
+        let seats = MAX_STATIONS as u32;
+        Self((serial % (u32::MAX / seats) + 1) * seats + seat as u32)
+    }
+
+    pub(super) fn seat(self) -> usize {
+        self.0 as usize % MAX_STATIONS
+    }
+
+    /// The same number in every process, such as for a part of a unique identifier.
+    pub fn number(self) -> u32 {
+        self.0
+    }
+}
+
+#[repr(C, align(128))]
+pub struct Seat {
+    /// A bit for each seat whose ring to this one may hold frames.
+    pub pending: [AtomicU64; PENDING_WORDS],
+    /// The futex word of `signal`.
+    pub signal: AtomicU32,
+    /// A ring that this station found full has room again.
+    pub room: AtomicU32,
+    /// Read for every frame and rarely written, so it has its own cache line.
+    pub occupant: Occupant,
+}
+
+#[repr(C, align(64))]
+pub struct Occupant {
+    pub id: AtomicU32,
+    /// Tells which file the station captures to, if any.
+    pub capture: AtomicU64,
+}
+
+#[repr(C)]
+pub struct Table {
+    pub arrivals: AtomicU32,
+    pub next_qp_number: AtomicU32,
+    pub seats: [Seat; MAX_STATIONS],
+    /// A port name in the high half and its owner in the low half.
+    pub claims: [AtomicU64; MAX_CLAIMS],
+    pub qp_owners: [AtomicU32; QP_NUMBERS],
+}

@@ -1,0 +1,26 @@
+CARGO ?= cargo
+
+.PHONY: build deps lint test test-all bench-adapter
+
+build:
+	$(CARGO) build --release --workspace
+
+deps:
+	scripts/install-deps
+
+lint: deps
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --workspace --all-targets --all-features -- -D warnings
+	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --workspace --all-features --no-deps
+
+# The lints, every test of the libraries, and a quick cut of the tests with real programs.
+test: lint
+	$(CARGO) test --workspace --all-features
+
+# The same, with the full matrix of programs, chips and providers.
+test-all: lint
+	BNXT_RE_TEST_ALL=1 $(CARGO) test --workspace --all-features
+
+# The software adapter between two processes, beside loopback TCP.
+bench-adapter: deps
+	$(CARGO) bench -p bnxt-re-cli --bench adapter

@@ -8,6 +8,7 @@
 
 mod capture;
 mod fabric;
+mod ports;
 mod presence;
 mod receive;
 mod ring;
@@ -23,9 +24,10 @@ use std::sync::Arc;
 
 pub use capture::Capture;
 pub use fabric::{Fabric, default_directory, make_private_directory};
+pub use ports::{PortClaim, PortTicket, PortUse};
 pub use receive::{Frame, Receiver};
 pub use ring::MAX_FRAME;
-pub use station::{PortName, Station};
+pub use station::Station;
 pub use table::StationId;
 pub use transmit::{Destination, Full, Transmitter};
 

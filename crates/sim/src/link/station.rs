@@ -1,8 +1,8 @@
-//! One adapter instance's seat on the fabric: its QP numbers, its port names and its sleep.
+//! One adapter instance's seat on the fabric: its QP numbers and its sleep.
 
 use std::io;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use super::fabric::Fabric;
@@ -14,27 +14,6 @@ use super::table::{MAX_STATIONS, QP_NUMBERS, Seat, StationId};
 const FIRST_QP_NUMBER: u32 = 2;
 /// How often a sender that is held back asks whether its peer still lives.
 pub(super) const LIVENESS_PERIOD: Duration = Duration::from_millis(20);
-
-/// A port in one of the connection manager's port spaces.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PortName {
-    /// The port space, such as `RDMA_PS_TCP`.
-    pub space: u16,
-    /// The port's number.
-    pub port: u16,
-}
-
-impl PortName {
-    fn claimed_by(self, owner: StationId) -> u64 {
-        u64::from(self.space) << 48 | u64::from(self.port) << 32 | u64::from(owner.0)
-    }
-
-    fn owner_in(self, claim: &AtomicU64) -> Option<StationId> {
-        let claim = claim.load(Acquire);
-        let owner = StationId(claim as u32);
-        (claim == self.claimed_by(owner)).then_some(owner)
-    }
-}
 
 /// An adapter's identity on the fabric. All that it holds lapses when it is dropped or killed.
 pub struct Station {
@@ -115,36 +94,6 @@ impl Station {
         if let Some(entry) = self.fabric.table().qp_owners.get(number as usize) {
             _ = entry.compare_exchange(self.id.0, 0, SeqCst, Relaxed);
         }
-    }
-
-    /// Takes `name`. Fails with `EADDRINUSE` if a live station has it, even this one.
-    pub fn claim(&self, name: PortName) -> io::Result<()> {
-        self.fabric.exclusively(|| {
-            if self.owner(name).is_some() {
-                return Err(io::Error::from_raw_os_error(libc::EADDRINUSE));
-            }
-            let lapsed = |claim: &&AtomicU64| !self.is_alive(StationId(claim.load(Acquire) as u32));
-            let free = self.fabric.table().claims.iter().find(lapsed);
-            let free = free.ok_or(io::Error::from_raw_os_error(libc::EADDRNOTAVAIL))?;
-            free.store(name.claimed_by(self.id), Release);
-            Ok(())
-        })?
-    }
-
-    /// Gives back `name`, if this station has it.
-    pub fn release(&self, name: PortName) {
-        let mut claims = self.fabric.table().claims.iter();
-        if let Some(claim) = claims.find(|claim| name.owner_in(claim) == Some(self.id)) {
-            claim.store(0, Release);
-        }
-    }
-
-    /// The live station that has claimed `name`.
-    pub fn owner(&self, name: PortName) -> Option<StationId> {
-        let claims = self.fabric.table().claims.iter();
-        claims
-            .filter_map(|claim| name.owner_in(claim))
-            .find(|&owner| self.is_alive(owner))
     }
 
     /// Whether a frame may be waiting, or a full ring has room again. It reads one cache line.

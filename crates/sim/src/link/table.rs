@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// Changes with this layout, the rings' or the frames'. It is part of the file's name.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 pub const MAX_STATIONS: usize = 256;
 pub const QP_NUMBERS: usize = 1 << 20;
 const MAX_CLAIMS: usize = 8192;
@@ -49,12 +49,21 @@ pub struct Occupant {
     pub capture: AtomicU64,
 }
 
+/// A claim on a port. Only its release, which clears `owner`, needs no lock on the fabric.
+#[repr(C)]
+pub struct ClaimSlot {
+    pub owner: AtomicU32,
+    /// The port space and the port.
+    pub name: AtomicU32,
+    pub flags: AtomicU32,
+    pub address: [AtomicU64; 2],
+}
+
 #[repr(C)]
 pub struct Table {
     pub arrivals: AtomicU32,
     pub next_qp_number: AtomicU32,
     pub seats: [Seat; MAX_STATIONS],
-    /// A port name in the high half and its owner in the low half.
-    pub claims: [AtomicU64; MAX_CLAIMS],
+    pub claims: [ClaimSlot; MAX_CLAIMS],
     pub qp_owners: [AtomicU32; QP_NUMBERS],
 }

@@ -2,9 +2,11 @@ use std::time::{Duration, Instant};
 
 use super::*;
 
-const NAME: PortName = PortName {
+const CLAIM: PortClaim = PortClaim {
     space: 0x106,
     port: 7471,
+    address: std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST),
+    usage: PortUse::LISTENING,
 };
 
 fn pair(fabric: &Fabric) -> (Link, Link, Destination) {
@@ -71,19 +73,18 @@ fn a_port_name_has_one_owner_and_lapses_with_it() {
     let directory = tempfile::tempdir().unwrap();
     let join = || Link::attach(&Fabric::shared(&directory.path().join("d")).unwrap(), None);
     let (a, b) = (join().unwrap().station, join().unwrap().station);
-    a.claim(NAME).unwrap();
+    let listener = || b.listener(CLAIM.space, CLAIM.port, CLAIM.address).unwrap();
+    a.claim_port(&CLAIM, None).unwrap();
     assert_eq!(
-        b.claim(NAME).unwrap_err().raw_os_error(),
+        b.claim_port(&CLAIM, None).unwrap_err().raw_os_error(),
         Some(libc::EADDRINUSE)
     );
-    b.release(NAME);
     let first = a.id();
-    assert_eq!(b.owner(NAME), Some(first));
+    assert_eq!(listener(), Some(first));
     drop(a);
-    assert!(!b.is_alive(first) && b.owner(NAME).is_none());
-    b.claim(NAME).unwrap();
-    b.release(NAME);
-    assert_eq!(b.owner(NAME), None);
+    assert!(!b.is_alive(first) && listener().is_none());
+    b.release_port(b.claim_port(&CLAIM, None).unwrap());
+    assert_eq!(listener(), None);
 }
 
 #[test]

@@ -5,4 +5,5 @@ mod layout;
 
 pub mod driver;
 pub mod ioctl;
+pub mod rdma_cm;
 pub mod uverbs;

@@ -2,8 +2,12 @@
 
 mod adapter;
 #[doc(hidden)]
+pub mod cm;
+#[doc(hidden)]
 pub mod link;
 mod profile;
+#[doc(hidden)]
+pub mod services;
 mod violation;
 
 pub use adapter::{Adapter, Builder};

@@ -1,0 +1,229 @@
+//! What a program is told about an ID: its addresses, its path and its QP's attributes.
+
+use std::io;
+use std::net::SocketAddr;
+
+use bnxt_re::abi::rdma_cm::{
+    AF_IB, AnyAddress, IbAddress, InetAddress, PackedPath, QpAttr, QueryAddrReply, QueryRouteReply,
+    UDP_QKEY, UserPath, padded,
+};
+use bnxt_re::abi::rdma_cm::{access, qp_mask, qp_state, qp_type};
+use bnxt_re::abi::uverbs::AhAttr;
+use zerocopy::IntoBytes;
+
+use super::addressing::{gid, service_id};
+use super::connection::{Connection, State};
+use super::endpoint::{Endpoint, Machine, errno};
+
+pub const PORT: u8 = 1;
+pub const PARTITION_KEY: u16 = 0xffff;
+/// 4096 bytes.
+pub const MTU: u8 = 5;
+pub const HOP_LIMIT: u8 = 64;
+/// As Linux reckons on RoCE, with the adapter's [`ACK_DELAY`]: about a second.
+pub const ACK_TIMEOUT: u8 = 18;
+pub const ACK_DELAY: u8 = 16;
+const PACKET_LIFE_TIME: u8 = 16;
+/// The selector that says that a path's value is exact.
+const EXACTLY: u8 = 2;
+const SELECTOR_SHIFT: u32 = 6;
+/// A primary path, good in both directions and for management datagrams.
+const PATH_FLAGS: u32 = 0x2b;
+const REVERSIBLE: u8 = 1 << 7;
+
+fn gid_bytes(address: Option<SocketAddr>) -> [u8; 16] {
+    address.map_or([0; 16], |address| gid(address.ip()).octets())
+}
+
+/// The local and the remote address. Until there is a peer, the latter has only a family.
+fn addresses(endpoint: &Endpoint) -> [InetAddress; 2] {
+    let local = endpoint.local.map(InetAddress::from).unwrap_or_default();
+    let nobody = InetAddress {
+        family: local.family,
+        ..InetAddress::default()
+    };
+    [local, endpoint.remote.map_or(nobody, InetAddress::from)]
+}
+
+pub fn route(machine: &Machine, endpoint: &Endpoint) -> QueryRouteReply {
+    let [source, destination] = addresses(endpoint);
+    let mut reply = QueryRouteReply {
+        source,
+        destination,
+        path_count: endpoint.route().is_some().into(),
+        ..QueryRouteReply::default()
+    };
+    if endpoint.has_device() {
+        (reply.node_guid, reply.port_num) = (machine.guid.into(), PORT);
+        reply.paths[0] = path(endpoint);
+    }
+    reply
+}
+
+fn path(endpoint: &Endpoint) -> UserPath {
+    UserPath {
+        dgid: gid_bytes(endpoint.remote),
+        sgid: gid_bytes(endpoint.local),
+        flow_label: endpoint.flow_label().into(),
+        reversible: 1,
+        mtu: MTU.into(),
+        pkey: PARTITION_KEY.into(),
+        hop_limit: HOP_LIMIT,
+        traffic_class: endpoint.traffic_class,
+        mtu_selector: EXACTLY,
+        rate_selector: EXACTLY,
+        packet_life_time_selector: EXACTLY,
+        packet_life_time: PACKET_LIFE_TIME,
+        ..UserPath::default()
+    }
+}
+
+pub fn packed_path(endpoint: &Endpoint) -> Option<PackedPath> {
+    let (path, (_, remote)) = (path(endpoint), endpoint.route()?);
+    let exactly = |value| EXACTLY << SELECTOR_SHIFT | value;
+    Some(PackedPath {
+        flags: PATH_FLAGS,
+        service_id: service_id(endpoint.space, remote.port()).into(),
+        dgid: path.dgid,
+        sgid: path.sgid,
+        flow_label_and_hop_limit: (path.flow_label.get() << u8::BITS | u32::from(HOP_LIMIT)).into(),
+        traffic_class: path.traffic_class,
+        reversible_and_count: REVERSIBLE,
+        pkey: path.pkey,
+        mtu: exactly(MTU),
+        rate: exactly(path.rate),
+        packet_life_time: exactly(PACKET_LIFE_TIME),
+        ..PackedPath::default()
+    })
+}
+
+pub fn ip_addresses(machine: &Machine, endpoint: &Endpoint) -> QueryAddrReply {
+    let [local, remote] = addresses(endpoint);
+    let size = local.family_size();
+    let ends = [&local, &remote].map(|address| &address.as_bytes()[..size]);
+    address_reply(machine, endpoint, ends)
+}
+
+pub fn gids(machine: &Machine, endpoint: &Endpoint) -> QueryAddrReply {
+    let ends = [endpoint.local, endpoint.remote].map(|address| IbAddress {
+        family: AF_IB,
+        pkey: PARTITION_KEY.into(),
+        gid: gid_bytes(address.filter(|_| endpoint.has_device())),
+        service_id: service_id(endpoint.space, address.map_or(0, |a| a.port())).into(),
+        ..IbAddress::default()
+    });
+    address_reply(machine, endpoint, ends.each_ref().map(IntoBytes::as_bytes))
+}
+
+fn address_reply(machine: &Machine, endpoint: &Endpoint, ends: [&[u8]; 2]) -> QueryAddrReply {
+    let [source, destination] = ends.map(|address| AnyAddress {
+        bytes: padded(address).expect("the storage holds any socket address"),
+    });
+    let mut reply = QueryAddrReply {
+        source_size: ends[0].len() as u16,
+        destination_size: ends[1].len() as u16,
+        source,
+        destination,
+        ..QueryAddrReply::default()
+    };
+    if endpoint.has_device() {
+        (reply.node_guid, reply.port_num) = (machine.guid.into(), PORT);
+        reply.pkey = PARTITION_KEY.into();
+    }
+    reply
+}
+
+/// The way to the peer.
+pub fn address_vector(machine: &Machine, endpoint: &Endpoint) -> AhAttr {
+    let index = endpoint
+        .local
+        .and_then(|local| machine.gid_index(local.ip()));
+    AhAttr {
+        dgid: gid_bytes(endpoint.remote),
+        flow_label: endpoint.flow_label(),
+        sgid_index: index.unwrap_or_default(),
+        hop_limit: HOP_LIMIT,
+        traffic_class: endpoint.traffic_class,
+        is_global: 1,
+        port_num: PORT,
+        ..AhAttr::default()
+    }
+}
+
+/// The attributes that take the ID's QP to `state`.
+pub fn qp_attributes(
+    machine: &Machine,
+    endpoint: &Endpoint,
+    connection: Option<&Connection>,
+    state: u8,
+) -> io::Result<QpAttr> {
+    use State::*;
+    let initial = QpAttr {
+        mask: qp_mask::STATE | qp_mask::PKEY_INDEX | qp_mask::PORT,
+        qp_state: state.into(),
+        port_num: PORT,
+        rq_psn: endpoint.receive_psn,
+        ..QpAttr::default()
+    };
+    if endpoint.qp_type == qp_type::UD {
+        return Ok(QpAttr {
+            mask: initial.mask | qp_mask::QKEY,
+            qkey: UDP_QKEY,
+            ..initial
+        });
+    }
+    let closed = QpAttr {
+        mask: initial.mask | qp_mask::ACCESS_FLAGS,
+        ..initial
+    };
+    let Some(Connection {
+        terms,
+        state: progress,
+        ..
+    }) = connection
+    else {
+        return Ok(closed);
+    };
+    let knows_peer = matches!(
+        progress,
+        RequestReceived | ReplySent | ReplyReceived | Established
+    );
+    match state {
+        qp_state::INIT if knows_peer || *progress == RequestSent => Ok(QpAttr {
+            qp_access_flags: match terms.responder_resources {
+                0 => access::REMOTE_WRITE,
+                _ => access::REMOTE_WRITE | access::REMOTE_READ | access::REMOTE_ATOMIC,
+            },
+            ..closed
+        }),
+        qp_state::RTR if knows_peer => Ok(QpAttr {
+            mask: qp_mask::STATE
+                | qp_mask::AV
+                | qp_mask::PATH_MTU
+                | qp_mask::DEST_QPN
+                | qp_mask::RQ_PSN
+                | qp_mask::MAX_DEST_RD_ATOMIC
+                | qp_mask::MIN_RNR_TIMER,
+            ah_attr: address_vector(machine, endpoint),
+            path_mtu: MTU.into(),
+            dest_qp_num: terms.remote_qp_number,
+            max_dest_rd_atomic: terms.responder_resources,
+            ..initial
+        }),
+        qp_state::RTS if knows_peer => Ok(QpAttr {
+            mask: qp_mask::STATE
+                | qp_mask::SQ_PSN
+                | qp_mask::RETRY_CNT
+                | qp_mask::RNR_RETRY
+                | qp_mask::MAX_QP_RD_ATOMIC
+                | qp_mask::TIMEOUT,
+            sq_psn: terms.send_psn,
+            retry_cnt: terms.retry_count,
+            rnr_retry: terms.rnr_retry_count,
+            max_rd_atomic: terms.initiator_depth,
+            timeout: endpoint.ack_timeout.unwrap_or(terms.ack_timeout),
+            ..initial
+        }),
+        _ => Err(errno(libc::EINVAL)),
+    }
+}

@@ -1,0 +1,151 @@
+//! Connection management: the CM protocol on QP1, and the `rdma_cm` node on top of it.
+//!
+//! From the bottom up: `message` is the wire format, `connection` the state machine and `manager`
+//! the table of connections. `endpoint` is an `rdma_cm_id`, `switchboard` the table of those, and
+//! `command` what programs write. None of it has a socket or a clock.
+
+mod addressing;
+mod channel;
+mod command;
+mod connection;
+mod describe;
+mod endpoint;
+mod manager;
+mod message;
+mod switchboard;
+#[cfg(test)]
+mod tests;
+mod translate;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::time::{Duration, Instant};
+
+pub use channel::{ChannelId, Readiness};
+pub use command::UserMemory;
+pub use endpoint::Machine;
+
+use crate::link::StationId;
+use crate::services::mad::method;
+use crate::services::{Agent, Datagram, Delivery, Services};
+use switchboard::Switchboard;
+
+/// How often the processes at the far end of connections are asked after.
+const ROLL_CALL_PERIOD: Duration = Duration::from_millis(200);
+
+/// One adapter's general services, with the connection manager as their consumer.
+pub struct Management {
+    services: Services,
+    agent: Agent,
+    board: Switchboard,
+    next_roll_call: Option<Instant>,
+    /// Found dead at the last roll call. Until the next, what they sent last can still arrive.
+    missing: BTreeSet<StationId>,
+}
+
+impl Management {
+    pub fn new(machine: Machine) -> Self {
+        let mut services = Services::default();
+        let agent = services.register(message::CLASS, &[method::SEND]);
+        services.snoop(|direction, Datagram { route, mad }| {
+            tracing::trace!("QP1 {direction:?}, peer {}: {mad}", route.remote);
+        });
+        Self {
+            services,
+            agent: agent.expect("the first claim has no rival"),
+            board: Switchboard::new(machine),
+            next_roll_call: None,
+            missing: BTreeSet::new(),
+        }
+    }
+
+    /// Opens `rdma_cm`.
+    pub fn open(&mut self, readiness: Readiness) -> ChannelId {
+        self.board.open(readiness)
+    }
+
+    /// Closes the file, which destroys its IDs.
+    pub fn close(&mut self, channel: ChannelId, now: Instant) {
+        let wire = &mut self.services.sender(self.agent, now);
+        self.board.close(wire, channel);
+    }
+
+    /// Carries out one command. GET_EVENT never waits: it fails with `EAGAIN`.
+    pub fn write(
+        &mut self,
+        channel: ChannelId,
+        written: &[u8],
+        memory: &dyn UserMemory,
+        now: Instant,
+    ) -> io::Result<()> {
+        let wire = &mut self.services.sender(self.agent, now);
+        let outcome = command::execute(&mut self.board, wire, channel, written, memory);
+        self.watch_peers(now);
+        outcome
+    }
+
+    /// Takes a datagram that has arrived on QP1.
+    pub fn receive(&mut self, datagram: Datagram, now: Instant) {
+        if let Some((_, delivery)) = self.services.receive(datagram) {
+            self.deliver(delivery, now);
+            self.watch_peers(now);
+        }
+    }
+
+    /// The next datagram to leave by QP1.
+    pub fn transmit(&mut self) -> Option<Datagram> {
+        self.services.transmit()
+    }
+
+    /// When [`expire`](Self::expire) next has work.
+    pub fn deadline(&self) -> Option<Instant> {
+        let deadlines = [
+            self.services.deadline(),
+            self.board.manager.deadline(),
+            self.next_roll_call,
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    /// Does what is due by `now`.
+    pub fn expire(&mut self, now: Instant) {
+        for (_, delivery) in self.services.expire(now) {
+            self.deliver(delivery, now);
+        }
+        let wire = &mut self.services.sender(self.agent, now);
+        while let Some((connection, report)) = self.board.manager.expire(now) {
+            self.board.hear(wire, connection, report);
+        }
+        if self.next_roll_call.is_some_and(|due| due <= now) {
+            self.call_roll(now);
+        }
+    }
+
+    fn deliver(&mut self, delivery: Delivery, now: Instant) {
+        let wire = &mut self.services.sender(self.agent, now);
+        if let Some((connection, report)) = self.board.manager.deliver(wire, delivery) {
+            self.board.hear(wire, connection, report);
+        }
+    }
+
+    fn watch_peers(&mut self, now: Instant) {
+        if self.next_roll_call.is_none() && !self.board.manager.is_empty() {
+            self.next_roll_call = Some(now + ROLL_CALL_PERIOD);
+        }
+    }
+
+    fn call_roll(&mut self, now: Instant) {
+        let wire = &mut self.services.sender(self.agent, now);
+        for &station in &self.missing {
+            for (connection, report) in self.board.manager.bury(wire, station) {
+                self.board.hear(wire, connection, report);
+            }
+        }
+        let station = &self.board.machine.station;
+        let mut peers = self.board.manager.peers();
+        peers.remove(&station.id());
+        self.next_roll_call = (!peers.is_empty()).then(|| now + ROLL_CALL_PERIOD);
+        peers.retain(|&peer| !station.is_alive(peer));
+        self.missing = peers;
+    }
+}

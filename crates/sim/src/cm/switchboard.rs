@@ -1,0 +1,386 @@
+//! The table of IDs: ties each to its file and its connection, and turns notices into events.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+
+use bnxt_re::abi::rdma_cm::qp_type;
+use bnxt_re::abi::rdma_cm::{ConnParam, Event, QpAttr, event, port_space, reject_reason};
+
+use super::addressing::Call;
+use super::channel::{Channel, ChannelId, Handle, Readiness};
+use super::connection::{Connection, Notice, State, WrongState};
+use super::endpoint::{Endpoint, Machine, Stage, errno, require};
+use super::manager::{Manager, Report};
+use super::message::{CommId, LookupReply, Message, RELIABLE_CONNECTION, Reject, lookup_status};
+use super::{describe, translate};
+use crate::services::{Route, Sender};
+
+/// A listener in the InfiniBand port space may leave its QP type open.
+const ANY_QP_TYPE: u8 = 0;
+
+pub struct Switchboard {
+    pub machine: Machine,
+    pub manager: Manager,
+    channels: HashMap<ChannelId, Channel>,
+    last_channel: u64,
+    endpoints: HashMap<Handle, Endpoint>,
+    last_handle: Handle,
+    owners: HashMap<CommId, Handle>,
+}
+
+/// Methods take handles that [`check`](Self::check) has passed.
+impl Switchboard {
+    pub fn new(machine: Machine) -> Self {
+        Self {
+            machine,
+            manager: Manager::new(fastrand::u32(..)),
+            channels: HashMap::new(),
+            last_channel: 0,
+            endpoints: HashMap::new(),
+            last_handle: 0,
+            owners: HashMap::new(),
+        }
+    }
+
+    pub fn open(&mut self, readiness: Readiness) -> ChannelId {
+        self.last_channel += 1;
+        let id = ChannelId(self.last_channel);
+        self.channels.insert(id, Channel::new(readiness));
+        id
+    }
+
+    pub fn close(&mut self, wire: &mut Sender, channel: ChannelId) {
+        self.channels.remove(&channel);
+        let orphans = self.endpoints.iter().filter(|(_, e)| e.channel == channel);
+        for handle in orphans.map(|(handle, _)| *handle).collect::<Vec<_>>() {
+            self.destroy(wire, handle);
+        }
+    }
+
+    /// Lets a command through if `handle` belongs to the file that it was written to.
+    pub fn check(&self, channel: ChannelId, handle: Handle) -> io::Result<Handle> {
+        let endpoint = self.endpoints.get(&handle);
+        require(endpoint.ok_or_else(|| errno(libc::ENOENT))?.channel == channel)?;
+        Ok(handle)
+    }
+
+    pub fn endpoint(&mut self, handle: Handle) -> (&mut Endpoint, &Machine) {
+        let endpoint = self.endpoints.get_mut(&handle);
+        (endpoint.expect("the handle was checked"), &self.machine)
+    }
+
+    pub fn create(
+        &mut self,
+        channel: ChannelId,
+        uid: u64,
+        space: u16,
+        asked_type: u8,
+    ) -> io::Result<Handle> {
+        let qp_type = match space {
+            port_space::TCP => qp_type::RC,
+            port_space::UDP | port_space::IPOIB => qp_type::UD,
+            port_space::IB => asked_type,
+            _ => return Err(errno(libc::EINVAL)),
+        };
+        Ok(self.insert(Endpoint::new(channel, uid, space, qp_type)))
+    }
+
+    fn insert(&mut self, endpoint: Endpoint) -> Handle {
+        while self.endpoints.contains_key(&self.last_handle) {
+            self.last_handle = self.last_handle.wrapping_add(1);
+        }
+        let handle = self.last_handle;
+        self.last_handle = handle.wrapping_add(1);
+        self.endpoints.insert(handle, endpoint);
+        handle
+    }
+
+    /// Returns how many of its events the program has taken.
+    pub fn destroy(&mut self, wire: &mut Sender, handle: Handle) -> u32 {
+        let Some(mut endpoint) = self.endpoints.remove(&handle) else {
+            return 0;
+        };
+        endpoint.release_port(&self.machine);
+        if let Some(connection) = endpoint.connection {
+            self.owners.remove(&connection);
+            self.manager.abandon(wire, connection);
+        }
+        let channel = self.channels.get_mut(&endpoint.channel);
+        for (_, unread) in channel.map(|c| c.withdraw(handle)).unwrap_or_default() {
+            if unread.kind == event::CONNECT_REQUEST {
+                self.destroy(wire, unread.id);
+            }
+        }
+        endpoint.events_reported
+    }
+
+    /// Moves an ID and its unread events to another file.
+    pub fn migrate(&mut self, handle: Handle, to: ChannelId) -> io::Result<u32> {
+        let endpoint = self.endpoints.get_mut(&handle);
+        let endpoint = endpoint.ok_or_else(|| errno(libc::ENOENT))?;
+        let from = std::mem::replace(&mut endpoint.channel, to);
+        let reported = endpoint.events_reported;
+        let channel = self.channels.get_mut(&from);
+        for (_, unread) in channel.map(|c| c.withdraw(handle)).unwrap_or_default() {
+            if let Some(subject) = self.endpoints.get_mut(&unread.id) {
+                subject.channel = to;
+            }
+            self.enqueue(to, handle, unread);
+        }
+        Ok(reported)
+    }
+
+    pub fn next_event(&mut self, channel: ChannelId) -> Option<Event> {
+        let (handle, event) = self.channels.get_mut(&channel)?.pop()?;
+        let (endpoint, _) = self.endpoint(handle);
+        endpoint.events_reported = endpoint.events_reported.wrapping_add(1);
+        endpoint.backlog += u32::from(event.kind == event::CONNECT_REQUEST);
+        Some(event)
+    }
+
+    pub fn resolve_address(
+        &mut self,
+        handle: Handle,
+        source: Option<SocketAddr>,
+        destination: SocketAddr,
+    ) -> io::Result<()> {
+        let (endpoint, machine) = self.endpoint(handle);
+        let event = match endpoint.resolve(machine, source, destination)? {
+            true => translate::bare_event(event::ADDR_RESOLVED, 0),
+            false => translate::bare_event(event::ADDR_ERROR, -libc::ENETUNREACH),
+        };
+        self.post(handle, event);
+        Ok(())
+    }
+
+    pub fn resolve_route(&mut self, handle: Handle) -> io::Result<()> {
+        let (endpoint, _) = self.endpoint(handle);
+        require(endpoint.stage == Stage::AddressResolved)?;
+        endpoint.stage = Stage::RouteResolved;
+        self.post(handle, translate::bare_event(event::ROUTE_RESOLVED, 0));
+        Ok(())
+    }
+
+    pub fn connect(
+        &mut self,
+        wire: &mut Sender,
+        handle: Handle,
+        param: &ConnParam,
+    ) -> io::Result<()> {
+        let (endpoint, machine) = self.endpoint(handle);
+        let route = endpoint
+            .route()
+            .filter(|_| endpoint.stage == Stage::RouteResolved);
+        let (source, destination) = route.ok_or_else(|| errno(libc::EINVAL))?;
+        let call = Call {
+            space: endpoint.space,
+            source,
+            destination,
+            private_data: param.private_data(),
+        };
+        let opening = translate::opening(machine, endpoint, &call, param)?;
+        let listener =
+            machine
+                .station
+                .listener(call.space, destination.port(), destination.ip())?;
+        let route = Route {
+            // With no listener, this adapter stands in for the kernel that would refuse.
+            station: listener.unwrap_or(machine.station.id()),
+            local: source.ip(),
+            remote: destination.ip(),
+        };
+        let connection = self.manager.start(wire, route, opening);
+        self.attach(handle, connection);
+        Ok(())
+    }
+
+    fn attach(&mut self, handle: Handle, connection: CommId) {
+        let (endpoint, _) = self.endpoint(handle);
+        (endpoint.stage, endpoint.connection) = (Stage::Connecting, Some(connection));
+        self.owners.insert(connection, handle);
+    }
+
+    /// Accepts a request or a lookup or, without `param`, the reply to our own request.
+    pub fn accept(
+        &mut self,
+        wire: &mut Sender,
+        handle: Handle,
+        param: Option<&ConnParam>,
+    ) -> io::Result<()> {
+        require(self.endpoint(handle).0.stage == Stage::Connecting)?;
+        let outcome = self.try_accept(wire, handle, param);
+        if outcome.is_err() {
+            // The peer must not be left waiting; if it waits for nothing, this fails too.
+            _ = self.reject(wire, handle, reject_reason::CONSUMER, &[]);
+        }
+        outcome
+    }
+
+    fn try_accept(
+        &mut self,
+        wire: &mut Sender,
+        handle: Handle,
+        param: Option<&ConnParam>,
+    ) -> io::Result<()> {
+        let (endpoint, machine) = self.endpoint(handle);
+        if endpoint.qp_type == qp_type::UD {
+            let reply = translate::lookup_reply(endpoint, &param.copied().unwrap_or_default())?;
+            return self.act(handle, |connection| connection.answer(wire, reply));
+        }
+        match param
+            .map(|param| translate::reply(machine, endpoint, param))
+            .transpose()?
+        {
+            Some(reply) => self.act(handle, |connection| connection.reply(wire, reply)),
+            None => self.act(handle, |connection| connection.confirm(wire)),
+        }
+    }
+
+    pub fn reject(
+        &mut self,
+        wire: &mut Sender,
+        handle: Handle,
+        reason: u16,
+        data: &[u8],
+    ) -> io::Result<()> {
+        if self.endpoint(handle).0.qp_type == qp_type::UD {
+            let refusal = LookupReply {
+                private_data: translate::private_data(data)?,
+                ..LookupReply::with_status(lookup_status::REJECTED)
+            };
+            return self.act(handle, |connection| connection.answer(wire, refusal));
+        }
+        let reject = Reject {
+            private_data: translate::private_data(data)?,
+            ..Reject::because(reason)
+        };
+        self.act(handle, |connection| connection.reject(wire, reject))
+    }
+
+    pub fn disconnect(&mut self, wire: &mut Sender, handle: Handle) -> io::Result<()> {
+        self.act(handle, |connection| {
+            connection.disconnect(wire);
+            Ok(())
+        })
+    }
+
+    /// The program has seen data arrive on the connection.
+    pub fn establish(&mut self, wire: &mut Sender, handle: Handle) -> io::Result<()> {
+        if self
+            .connection(handle)
+            .is_some_and(|c| c.state == State::Established)
+        {
+            return Err(errno(libc::EISCONN));
+        }
+        self.act(handle, |connection| connection.establish(wire))?;
+        self.post(handle, translate::bare_event(event::ESTABLISHED, 0));
+        Ok(())
+    }
+
+    pub fn qp_attributes(&self, handle: Handle, state: u8) -> io::Result<QpAttr> {
+        let endpoint = &self.endpoints[&handle];
+        require(endpoint.has_device())?;
+        describe::qp_attributes(&self.machine, endpoint, self.connection(handle), state)
+    }
+
+    fn connection(&self, handle: Handle) -> Option<&Connection> {
+        self.manager.get(self.endpoints[&handle].connection?)
+    }
+
+    fn act(
+        &mut self,
+        handle: Handle,
+        action: impl FnOnce(&mut Connection) -> Result<(), WrongState>,
+    ) -> io::Result<()> {
+        let connection = self.endpoint(handle).0.connection;
+        require(connection.and_then(|id| self.manager.update(id, action)) == Some(Ok(())))
+    }
+
+    /// Takes the connection manager's news.
+    pub fn hear(&mut self, wire: &mut Sender, connection: CommId, report: Report) {
+        match report {
+            Report::Opened(opening) => self.admit(wire, connection, &opening),
+            Report::Changed(notice) => self.notify(connection, notice),
+        }
+    }
+
+    fn notify(&mut self, connection: CommId, notice: Notice) {
+        let Some(&handle) = self.owners.get(&connection) else {
+            return;
+        };
+        let (endpoint, machine) = self.endpoint(handle);
+        let event = translate::notice_event(machine, endpoint, notice);
+        match (endpoint.stage, event.kind) {
+            (Stage::Disconnected, event::TIMEWAIT_EXIT) => {}
+            (Stage::Disconnected, _) | (_, event::TIMEWAIT_EXIT) => return,
+            (_, event::DISCONNECTED) => endpoint.stage = Stage::Disconnected,
+            _ => {}
+        }
+        self.post(handle, event);
+    }
+
+    /// Gives a request or a lookup to its listener, under a new ID.
+    fn admit(&mut self, wire: &mut Sender, connection: CommId, opening: &Message) {
+        let (call, request) = match opening {
+            Message::Request(request) if request.transport == RELIABLE_CONNECTION => (
+                Call::parse(request.service_id, &request.private_data),
+                Some(request),
+            ),
+            Message::Lookup(lookup) => (Call::parse(lookup.service_id, &lookup.private_data), None),
+            _ => (None, None),
+        };
+        let qp_type = request.map_or(qp_type::UD, |_| qp_type::RC);
+        let found = call.and_then(|call| Some((self.listener(&call, qp_type)?, call)));
+        let Some((listening, call)) = found else {
+            return self.turn_away(wire, connection);
+        };
+        let (listener, _) = self.endpoint(listening);
+        let Some(backlog) = listener.backlog.checked_sub(1) else {
+            // The peer will repeat its request, and by then there may be room.
+            return self.manager.forget(wire, connection);
+        };
+        listener.backlog = backlog;
+        let (channel, uid) = (listener.channel, listener.uid);
+        let mut endpoint = Endpoint::new(channel, 0, call.space, qp_type);
+        (endpoint.local, endpoint.remote) = (Some(call.destination), Some(call.source));
+        endpoint.traffic_class = request.map_or(listener.traffic_class, |r| r.traffic_class);
+        let id = self.insert(endpoint);
+        self.attach(id, connection);
+        let event = translate::request_event(&call, request);
+        self.enqueue(channel, listening, Event { uid, id, ..event });
+    }
+
+    fn listener(&self, call: &Call, qp_type: u8) -> Option<Handle> {
+        self.machine.gid_index(call.destination.ip())?;
+        let (handle, _) = self.endpoints.iter().find(|(_, endpoint)| {
+            endpoint.listens_on(call.space, call.destination)
+                && [qp_type, ANY_QP_TYPE].contains(&endpoint.qp_type)
+        })?;
+        Some(*handle)
+    }
+
+    fn turn_away(&mut self, wire: &mut Sender, id: CommId) {
+        self.manager.update(id, |connection| {
+            let reject = Reject::because(reject_reason::INVALID_SERVICE_ID);
+            let refusal = LookupReply::with_status(lookup_status::UNSUPPORTED);
+            connection
+                .reject(wire, reject)
+                .or_else(|_| connection.answer(wire, refusal))
+        });
+        self.manager.abandon(wire, id);
+    }
+
+    fn post(&mut self, id: Handle, event: Event) {
+        let Endpoint { channel, uid, .. } = self.endpoints[&id];
+        if uid != 0 {
+            self.enqueue(channel, id, Event { uid, id, ..event });
+        }
+    }
+
+    fn enqueue(&mut self, channel: ChannelId, handle: Handle, event: Event) {
+        if let Some(channel) = self.channels.get_mut(&channel) {
+            channel.push((handle, event));
+        }
+    }
+}

@@ -1,16 +1,32 @@
 //! The adapter as its users see it.
 
-use std::io;
 use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
 
-use bnxt_re::kernel::boundary::{DeviceFile, DoorbellCallback, Host};
+use bnxt_re::kernel::boundary::{DoorbellCallback, Host};
 
-use crate::{Profile, Violation};
+use crate::controls::Controls;
+use crate::device::Device;
+use crate::engine::Engine;
+use crate::host::Machine;
+use crate::kernel::Kernel;
+use crate::link::{Capture, Fabric, Link};
+use crate::nic::Nic;
+use crate::{Profile, Violation, ViolationKind};
+
+/// Within one adapter an answer is never late, only lost.
+const SHORTEST_TIMEOUT_ALONE: Duration = Duration::from_micros(100);
+/// Another process may have to wait for a processor, as no NIC does.
+const SHORTEST_TIMEOUT_WITH_PEERS: Duration = Duration::from_millis(50);
 
 /// One software adapter. Contexts opened on it reach each other.
+///
+/// A clone is the same adapter. It lives as long as any clone or context does.
 #[derive(Clone)]
 pub struct Adapter {
     profile: Profile,
+    machine: Machine,
 }
 
 /// Sets up an [`Adapter`].
@@ -21,6 +37,8 @@ pub struct Builder {
     seed: u64,
     reuse_keys: bool,
     report_to_stderr: bool,
+    fabric: Option<Fabric>,
+    capture: Option<Capture>,
 }
 
 impl Builder {
@@ -48,18 +66,60 @@ impl Builder {
         self
     }
 
+    /// Joins `fabric`, and so reaches the other adapters on it.
+    #[doc(hidden)]
+    pub fn fabric(mut self, fabric: Fabric) -> Self {
+        self.fabric = Some(fabric);
+        self
+    }
+
+    /// Copies every frame to `capture`.
+    #[doc(hidden)]
+    pub fn capture(mut self, capture: Capture) -> Self {
+        self.capture = Some(capture);
+        self
+    }
+
     /// Starts the adapter.
+    ///
+    /// # Errors
+    /// If the loss is not from 0 to 1, or the process can have no more descriptors or threads.
     pub fn build(self) -> io::Result<Adapter> {
+        if !(0.0..=1.0).contains(&self.loss) {
+            let message = format!("packet loss must be from 0 to 1, not {}", self.loss);
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        }
+        let has_peers = self.fabric.is_some();
+        let mut link = Link::attach(&self.fabric.map_or_else(Fabric::private, Ok)?, self.capture)?;
+        link.transmitter.set_loss(self.loss, self.seed);
+        let shortest_timeout = if has_peers {
+            SHORTEST_TIMEOUT_WITH_PEERS
+        } else {
+            SHORTEST_TIMEOUT_ALONE
+        };
+        let mut nic = Nic::new(self.profile.into(), link, shortest_timeout);
+        nic.resources.keys.reuse_at_once = self.reuse_keys;
+        nic.resources.log.to_stderr = self.report_to_stderr;
+        let engine = Engine::start(
+            Device::new(Kernel::new(self.profile.into()), nic),
+            has_peers,
+        )?;
         Ok(Adapter {
             profile: self.profile,
+            machine: Machine::new(engine),
         })
     }
 }
 
 impl Adapter {
     /// An adapter of its own, with no loss.
+    ///
+    /// # Panics
+    /// If the process can have no more descriptors or threads. [`Builder::build`] does not panic.
     pub fn new(profile: Profile) -> Self {
-        Self { profile }
+        Self::builder(profile)
+            .build()
+            .expect("the software adapter can start")
     }
 
     /// An adapter with other settings.
@@ -70,6 +130,8 @@ impl Adapter {
             seed: 0,
             reuse_keys: false,
             report_to_stderr: false,
+            fabric: None,
+            capture: None,
         }
     }
 
@@ -78,42 +140,52 @@ impl Adapter {
         self.profile
     }
 
+    /// The rules broken so far, oldest first: the first thousand of each kind.
+    pub fn violations(&self) -> Vec<Violation> {
+        self.machine
+            .engine
+            .with(|device| device.nic.resources.log.violations().to_vec())
+    }
+
+    /// The violations that are the provider's fault.
+    #[doc(hidden)]
+    pub fn malformed(&self) -> Vec<Violation> {
+        let mut violations = self.violations();
+        violations.retain(|violation| violation.kind == ViolationKind::Malformed);
+        violations
+    }
+
     /// The kernel boundary.
     #[doc(hidden)]
     pub fn host(&self) -> Arc<dyn Host> {
-        Arc::new(NoDevices)
+        Arc::new(self.machine.clone())
     }
 
     /// The doorbell of every context on this adapter.
     #[doc(hidden)]
     pub fn doorbell(&self) -> Box<dyn DoorbellCallback> {
-        Box::new(NoDevices)
+        Box::new(self.machine.clone())
     }
 
-    /// The rules broken so far, oldest first.
-    pub fn violations(&self) -> Vec<Violation> {
-        Vec::new()
-    }
-}
-
-struct NoDevices;
-
-impl Host for NoDevices {
-    fn read_sysfs(&self, _: &str) -> io::Result<String> {
-        Err(io::ErrorKind::NotFound.into())
+    /// Whether `address` lies in a mapping of a doorbell page.
+    #[doc(hidden)]
+    pub fn is_doorbell(&self, address: usize) -> bool {
+        self.machine
+            .engine
+            .with(|device| device.kernel.register(address).is_some())
     }
 
-    fn list_sysfs(&self, _: &str) -> io::Result<Vec<String>> {
-        Err(io::ErrorKind::NotFound.into())
-    }
-
-    fn open(&self, _: &str) -> io::Result<Box<dyn DeviceFile>> {
-        Err(io::ErrorKind::NotFound.into())
+    /// Levers and gauges for tests.
+    #[doc(hidden)]
+    pub fn controls(&self) -> Controls<'_> {
+        Controls(&self.machine)
     }
 }
 
-impl DoorbellCallback for NoDevices {
-    fn ring(&self, _: usize, _: u64) {}
-
-    fn idle(&self) {}
+impl fmt::Debug for Adapter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Adapter")
+            .field("profile", &self.profile)
+            .finish_non_exhaustive()
+    }
 }

@@ -1,15 +1,36 @@
 //! A software bnxt_re adapter: a model of the kernel driver and the NIC.
+//!
+//! It stands behind the same commands, rings, doorbells and event files as the real device, and
+//! moves real data as RoCE v2 packets that never leave the machine.
 
 mod adapter;
 #[doc(hidden)]
 pub mod cm;
+mod controls;
+mod device;
+mod engine;
+mod events;
+mod gid;
+mod host;
+mod kernel;
 #[doc(hidden)]
 pub mod link;
+mod log;
+mod memory;
+mod model;
+mod nic;
+mod page;
 mod profile;
 #[doc(hidden)]
 pub mod services;
+mod transport;
 mod violation;
+mod wire;
 
 pub use adapter::{Adapter, Builder};
+#[doc(hidden)]
+pub use controls::{Controls, Side, Trace};
+#[doc(hidden)]
+pub use log::Traced;
 pub use profile::Profile;
 pub use violation::{Violation, ViolationKind};

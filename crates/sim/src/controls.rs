@@ -1,0 +1,246 @@
+//! Levers and gauges for tests.
+
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::device::Device;
+use crate::events::Event;
+use crate::gid;
+use crate::host::Machine;
+use crate::kernel::Errno;
+use crate::log::Traced;
+use crate::model::{CQE_BYTES, PORT};
+use crate::nic::{Cqe, Source, Switches};
+use crate::page::Pages;
+
+/// What a test can do to an adapter that no program can do to a real one.
+///
+/// A method that names a QP panics if there is none with that number.
+pub struct Controls<'a>(pub(crate) &'a Machine);
+
+/// One of a QP's two CQs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// The send CQ.
+    Send,
+    /// The receive CQ.
+    Receive,
+}
+
+/// What has crossed the boundary since [`Controls::trace`].
+pub struct Trace(Arc<Mutex<Vec<Traced>>>);
+
+impl Trace {
+    /// Takes out all that has been recorded.
+    pub fn take(&self) -> Vec<Traced> {
+        std::mem::take(&mut self.0.lock())
+    }
+}
+
+const NO_SUCH_QP: &str = "the adapter has a QP with this number";
+
+impl Controls<'_> {
+    fn with<T>(&self, change: impl FnOnce(&mut Device) -> T) -> T {
+        self.0.engine.with(change)
+    }
+
+    fn switch(&self, change: impl FnOnce(&mut Switches)) {
+        self.with(|device| change(&mut device.nic.resources.switches));
+    }
+
+    fn change_sysfs(&self, change: impl FnOnce(&mut Device)) {
+        self.with(|device| {
+            change(device);
+            device.refresh_sysfs();
+        });
+    }
+
+    /// Stops packets and timers. Doorbells are noted, and commands still work.
+    pub fn pause(&self) {
+        self.switch(|switches| switches.paused = true);
+    }
+
+    /// Does all that has piled up, before it returns.
+    pub fn resume(&self) {
+        self.switch(|switches| switches.paused = false);
+        self.0.engine.wake();
+    }
+
+    /// Loses the `nth` packet from now, counting from 1. Acknowledgements count too.
+    pub fn drop_nth_packet(&self, nth: u64) {
+        self.with(|device| device.nic.port.drop_after = nth.checked_sub(1));
+    }
+
+    /// How many packets have been sent, lost ones included.
+    pub fn packets_sent(&self) -> u64 {
+        self.with(|device| device.nic.port.packets_sent)
+    }
+
+    /// Fails the `nth` command or mapping from now with `errno`, counting from 1.
+    pub fn fail_nth_call(&self, nth: u64, errno: i32) {
+        self.with(|device| device.kernel.failure = Some((device.kernel.calls + nth, Errno(errno))));
+    }
+
+    /// Calls off [`fail_nth_call`](Self::fail_nth_call). True if that call had not yet come.
+    pub fn cancel_failure(&self) -> bool {
+        self.with(|device| device.kernel.failure.take().is_some())
+    }
+
+    /// How many commands and mappings there have been.
+    pub fn calls(&self) -> u64 {
+        self.with(|device| device.kernel.calls)
+    }
+
+    /// How many contexts, completion channels and objects with a handle the kernel holds.
+    pub fn live_objects(&self) -> usize {
+        self.with(|device| device.kernel.live_objects())
+    }
+
+    /// How many of the driver's pages the process has mapped.
+    pub fn live_mappings(&self) -> io::Result<usize> {
+        Pages::count_mapped(&self.0.pages_name)
+    }
+
+    /// Answers every `ioctl` with `ENOTTY`, as a kernel that takes only `write` does.
+    pub fn refuse_ioctls(&self, refuse: bool) {
+        self.with(|device| device.kernel.driver.refuses_ioctls = refuse);
+    }
+
+    /// Shows `observer` all that crosses the boundary from now. It must not call the adapter.
+    pub fn observe(&self, observer: impl FnMut(Traced) + Send + 'static) {
+        self.with(|device| device.nic.resources.log.observer = Some(Box::new(observer)));
+    }
+
+    /// Records all that crosses the boundary from now, in place of any observer.
+    pub fn trace(&self) -> Trace {
+        let trace = Trace(Arc::default());
+        let entries = Arc::downgrade(&trace.0);
+        self.observe(move |traced| {
+            _ = entries.upgrade().map(|entries| entries.lock().push(traced))
+        });
+        trace
+    }
+
+    /// The handle that the provider wants in a QP's CQEs.
+    pub fn qp_handle(&self, qp: u32) -> u64 {
+        self.with(|device| device.nic.qps.get(&qp).expect(NO_SUCH_QP).identity.handle)
+    }
+
+    /// Writes `cqe` to one of a QP's CQs as it is, but for the phase bit.
+    pub fn inject_cqe(&self, qp: u32, side: Side, cqe: [u8; CQE_BYTES as usize]) {
+        self.with(|device| {
+            let identity = device.nic.qps.get(&qp).expect(NO_SUCH_QP).identity;
+            let id = if side == Side::Send {
+                identity.send_cq
+            } else {
+                identity.receive_cq
+            };
+            device
+                .nic
+                .resources
+                .cqs
+                .entry(id)
+                .and_modify(|cq| _ = cq.push(Cqe(cqe), true));
+        });
+    }
+
+    /// Moves a QP to the error state and raises `QP_FATAL`.
+    pub fn fail_qp(&self, qp: u32) {
+        self.with(|Device { nic, .. }| {
+            nic.qps
+                .get_mut(&qp)
+                .expect(NO_SUCH_QP)
+                .stop(Some(Event::QpFatal), &mut nic.resources)
+        });
+    }
+
+    /// Raises `SRQ_ERR` for the SRQ that a QP uses.
+    pub fn fail_srq_of(&self, qp: u32) {
+        self.with(|Device { nic, .. }| {
+            if let Source::Shared(id) = nic.qps.get(&qp).expect(NO_SUCH_QP).inbox.source {
+                nic.resources
+                    .srqs
+                    .entry(id)
+                    .and_modify(|srq| srq.events.raise(Event::SrqError));
+            }
+        });
+    }
+
+    /// Unplugs the device: `DEVICE_FATAL`, the end of the event files, and `EIO` for commands.
+    pub fn remove_device(&self) {
+        self.change_sysfs(|device| device.kernel.remove_device(&mut device.nic));
+    }
+
+    /// Writes no terminal CQEs.
+    pub fn withhold_terminal_cqes(&self, withhold: bool) {
+        self.switch(|switches| switches.withhold_terminal = withhold);
+    }
+
+    /// Writes no cut-off CQEs.
+    pub fn withhold_cut_off_cqes(&self, withhold: bool) {
+        self.switch(|switches| switches.withhold_cut_off = withhold);
+    }
+
+    /// Whether CQEs that already lie past an arm's index raise its event. At first they do.
+    pub fn arm_fires_for_old_cqes(&self, fires: bool) {
+        self.switch(|switches| switches.arm_ignores_old_cqes = !fires);
+    }
+
+    /// Fills the doorbell FIFO. Above 250 every doorbell must wait; an alarm empties the FIFO.
+    pub fn set_fifo_occupancy(&self, occupancy: u32) -> io::Result<()> {
+        Ok(self.with(|device| device.kernel.set_fifo_occupancy(occupancy))?)
+    }
+
+    /// How often the driver has been notified of a FIFO that is more than 500 full.
+    pub fn pacing_alarms(&self) -> u64 {
+        self.with(|device| device.kernel.driver.pacing_alarms)
+    }
+
+    /// How many WQEs have been pushed.
+    pub fn pushes(&self) -> u64 {
+        self.with(|device| device.nic.pushes)
+    }
+
+    /// The rate limit that a QP has been given, in kbit/s.
+    pub fn rate_limit(&self, qp: u32) -> u32 {
+        self.with(|device| device.kernel.rate_limit(qp).expect(NO_SUCH_QP))
+    }
+
+    /// Gives the next QP this number, below 2^20, if it is free.
+    pub fn set_next_qp_number(&self, number: u32) {
+        self.with(|device| device.nic.station.set_next_qp_number(number));
+    }
+
+    /// Makes the driver report another ABI version, and refuse contexts unless it is 1.
+    pub fn set_driver_abi(&self, version: u32) {
+        self.change_sysfs(|device| device.kernel.driver.abi_version = version);
+    }
+
+    /// Takes the port down or up, with an event. While it is down every packet is lost.
+    pub fn set_port_up(&self, up: bool) {
+        self.change_sysfs(|device| {
+            if std::mem::replace(&mut device.nic.port.is_up, up) != up {
+                device.kernel.broadcast(
+                    if up {
+                        Event::PortActive
+                    } else {
+                        Event::PortError
+                    },
+                    PORT.into(),
+                );
+            }
+        });
+    }
+
+    /// Makes opening the device node fail, with `ENOENT` or `EACCES`, say.
+    pub fn refuse_open(&self, errno: Option<i32>) {
+        self.with(|device| device.kernel.driver.open_error = errno.map(Errno));
+    }
+
+    /// Leaves the port with one GID, a link-local one.
+    pub fn keep_only_link_local_gid(&self) {
+        self.change_sysfs(|device| device.kernel.driver.gids = gid::link_local_table());
+    }
+}

@@ -1,0 +1,219 @@
+//! Who does the adapter's work, and when.
+//!
+//! The thread that rings a doorbell, sends a command or polls an empty CQ does it on the spot.
+//! The adapter's own thread sleeps, and takes what is left: timers, and frames from other
+//! processes that nobody is polling for.
+#![expect(unsafe_code, reason = "calls pthread_sigmask")]
+
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+use std::{io, process, ptr};
+
+use parking_lot::Mutex;
+
+use crate::device::Device;
+use crate::link::Station;
+
+/// While a poller takes the frames, the thread looks in this often and costs senders nothing.
+const NAP: Duration = Duration::from_millis(1);
+/// How soon a send that found no room is tried again, if nothing says that there is some.
+const RETRY: Duration = Duration::from_millis(20);
+/// Stands for no deadline.
+const AGES: Duration = Duration::from_secs(24 * 60 * 60);
+/// A poller that has left a frame lying this long is waiting for something else.
+const NEGLECT: Duration = Duration::from_micros(100);
+/// How long the thread then listens, whoever polls.
+const DISTRUST: Duration = Duration::from_millis(100);
+/// A peer that never stops sending must not keep a poller from its completions.
+const SHARED_ROUNDS: usize = 16;
+/// A poller offers its processor after this many polls that find no work.
+const POLLS_PER_YIELD: u32 = 64;
+
+struct State {
+    device: Device,
+    /// When the thread wakes by itself, and whether frames wake it sooner.
+    asleep: Option<(Instant, bool)>,
+    last_poll: Option<Instant>,
+    listen_until: Instant,
+    stopping: bool,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    station: Arc<Station>,
+    /// Frames may come from other adapters.
+    has_peers: bool,
+    vain_polls: AtomicU32,
+}
+
+impl Shared {
+    /// Works until nothing is left, and sees to it that the thread wakes for what comes later.
+    fn work(&self, state: &mut State) -> Instant {
+        let mut now = Instant::now();
+        if state.device.is_paused() {
+            return now;
+        }
+        let mut rounds = if self.has_peers {
+            SHARED_ROUNDS
+        } else {
+            usize::MAX
+        };
+        while rounds > 0 && state.device.run(now) {
+            (rounds, now) = (rounds - 1, Instant::now());
+        }
+        let armed = std::mem::take(&mut state.device.nic.newly_armed) && self.has_peers;
+        // Only a later try finds out that the peer whose ring is full has died.
+        let retry = state.device.nic.is_held_back().then(|| now + RETRY);
+        let deadline = state.device.deadline().into_iter().chain(retry).min();
+        if let Some((until, listening)) = state.asleep
+            && (deadline.is_some_and(|deadline| deadline < until) || armed && !listening)
+        {
+            state.asleep = None;
+            self.station.wake();
+        }
+        now
+    }
+
+    fn serve(&self) {
+        loop {
+            let mut state = self.state.lock();
+            if state.stopping {
+                return;
+            }
+            let napped = state.asleep.take().is_some_and(|(_, listening)| !listening);
+            if napped
+                && self.station.has_work()
+                && state.last_poll.is_some_and(|at| at.elapsed() > NEGLECT)
+            {
+                state.listen_until = Instant::now() + DISTRUST;
+            }
+            let now = self.work(&mut state);
+            let (until, listening) = self.plan_sleep(&state, now);
+            state.asleep = Some((until, listening));
+            drop(state);
+            if listening {
+                self.station.wait(Some(until))
+            } else {
+                self.station.nap(until)
+            }
+        }
+    }
+
+    fn plan_sleep(&self, state: &State, now: Instant) -> (Instant, bool) {
+        let device = &state.device;
+        if device.is_paused() {
+            return (now + AGES, false);
+        }
+        let mut deadline = device.deadline().unwrap_or(now + AGES);
+        if !self.has_peers {
+            return (deadline, false);
+        }
+        let polled = state.last_poll.is_some_and(|at| now < at + NAP);
+        let listening = !polled || now < state.listen_until || device.has_sleepers();
+        if !listening {
+            deadline = deadline.min(now + NAP);
+        } else if device.nic.is_held_back() {
+            deadline = deadline.min(now + RETRY);
+        } else if now < state.listen_until {
+            deadline = deadline.min(state.listen_until);
+        }
+        (deadline, listening)
+    }
+}
+
+/// A device with its lock and its thread, which ends when this is dropped.
+pub struct Engine {
+    shared: Arc<Shared>,
+    /// With the process that it runs in. A forked child has no such thread.
+    thread: Option<(JoinHandle<()>, u32)>,
+}
+
+impl Engine {
+    pub fn start(device: Device, has_peers: bool) -> io::Result<Self> {
+        let station = device.nic.station.clone();
+        let state = State {
+            device,
+            asleep: None,
+            last_poll: None,
+            listen_until: Instant::now(),
+            stopping: false,
+        };
+        let shared = Arc::new(Shared {
+            state: Mutex::new(state),
+            station,
+            has_peers,
+            vain_polls: AtomicU32::new(0),
+        });
+        let served = shared.clone();
+        let thread = without_signals(|| {
+            thread::Builder::new()
+                .name("bnxt-re-sim".into())
+                .spawn(move || served.serve())
+        })?;
+        Ok(Self {
+            shared,
+            thread: Some((thread, process::id())),
+        })
+    }
+
+    /// Runs `change`, and then the work that it has caused.
+    pub fn with<T>(&self, change: impl FnOnce(&mut Device) -> T) -> T {
+        let mut state = self.shared.state.lock();
+        let result = change(&mut state.device);
+        self.shared.work(&mut state);
+        result
+    }
+
+    /// Lends the adapter a thread that has found its CQ empty.
+    pub fn idle(&self) {
+        let shared = &*self.shared;
+        let had_work = shared.station.has_work();
+        if let Some(mut state) = shared.state.try_lock() {
+            state.last_poll = Some(shared.work(&mut state));
+        }
+        let vain = if had_work {
+            0
+        } else {
+            shared.vain_polls.load(Relaxed).wrapping_add(1)
+        };
+        shared.vain_polls.store(vain, Relaxed);
+        if !had_work && vain.is_multiple_of(POLLS_PER_YIELD) {
+            thread::yield_now();
+        }
+    }
+
+    /// Makes the thread think again about how to sleep.
+    pub fn wake(&self) {
+        self.shared.station.wake();
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        if let Some((thread, process)) = self.thread.take() {
+            if process != process::id() {
+                return std::mem::forget(thread);
+            }
+            self.shared.state.lock().stopping = true;
+            self.wake();
+            _ = thread.join();
+        }
+    }
+}
+
+/// Runs `spawn` with all signals blocked, so that the new thread takes none of the program's.
+fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is written before it is read.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let result = spawn();
+    // SAFETY: the call above has filled the set.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    result
+}

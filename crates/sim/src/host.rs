@@ -1,0 +1,126 @@
+//! The adapter behind the kernel boundary's traits.
+#![expect(unsafe_code, reason = "commands carry pointers")]
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use bnxt_re::kernel::boundary::{DeviceFile, DoorbellCallback, Host};
+use memmap2::MmapRaw;
+
+use crate::engine::Engine;
+use crate::kernel::NODE;
+use crate::memory::Caller;
+use crate::nic::ContextId;
+use crate::page::Pages;
+
+/// A machine with one adapter in it.
+#[derive(Clone)]
+pub struct Machine {
+    pub engine: Arc<Engine>,
+    /// Tells this adapter's mappings from those of others.
+    pub pages_name: Arc<str>,
+}
+
+impl Machine {
+    pub fn new(engine: Engine) -> Self {
+        static ADAPTERS: AtomicU64 = AtomicU64::new(0);
+        let pages_name = format!("bnxt-re-sim-{}", ADAPTERS.fetch_add(1, Relaxed)).into();
+        Self {
+            engine: Arc::new(engine),
+            pages_name,
+        }
+    }
+}
+
+impl Host for Machine {
+    fn read_sysfs(&self, path: &str) -> io::Result<String> {
+        Ok(self.engine.with(|device| device.sysfs.read(path))?)
+    }
+
+    fn list_sysfs(&self, path: &str) -> io::Result<Vec<String>> {
+        Ok(self.engine.with(|device| device.sysfs.list(path))?)
+    }
+
+    fn open(&self, node: &str) -> io::Result<Box<dyn DeviceFile>> {
+        match node {
+            NODE => {
+                let pages = Pages::new(&self.pages_name)?;
+                let context = self
+                    .engine
+                    .with(|device| device.kernel.open(pages.clone()))?;
+                Ok(Box::new(VerbsFile {
+                    machine: self.clone(),
+                    context,
+                    pages,
+                }))
+            }
+            _ => Err(io::Error::from_raw_os_error(libc::ENOENT)),
+        }
+    }
+}
+
+impl DoorbellCallback for Machine {
+    fn ring(&self, register: usize, value: u64) {
+        self.engine.with(|device| device.ring(register, value));
+    }
+
+    fn idle(&self) {
+        self.engine.idle();
+    }
+}
+
+/// The device's node, open.
+struct VerbsFile {
+    machine: Machine,
+    context: ContextId,
+    pages: Arc<Pages>,
+}
+
+impl DeviceFile for VerbsFile {
+    unsafe fn write(&self, command: &[u8]) -> io::Result<()> {
+        // SAFETY: our caller promises the same.
+        let caller = unsafe { Caller::vouch() };
+        Ok(self.machine.engine.with(|device| {
+            device
+                .kernel
+                .write(self.context, &mut device.nic, caller, command)
+        })?)
+    }
+
+    unsafe fn ioctl(&self, request: &mut [u8]) -> io::Result<()> {
+        // SAFETY: our caller promises the same.
+        let caller = unsafe { Caller::vouch() };
+        Ok(self.machine.engine.with(|device| {
+            device
+                .kernel
+                .ioctl(self.context, &mut device.nic, caller, request)
+        })?)
+    }
+
+    fn map(&self, offset: u64, length: usize, writable: bool) -> io::Result<MmapRaw> {
+        Ok(self
+            .machine
+            .engine
+            .with(|device| device.kernel.map(self.context, offset, length, writable))?)
+    }
+
+    fn doorbell_callback(&self) -> Option<Box<dyn DoorbellCallback>> {
+        Some(Box::new(self.machine.clone()))
+    }
+}
+
+impl AsFd for VerbsFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.pages.as_fd()
+    }
+}
+
+impl Drop for VerbsFile {
+    fn drop(&mut self) {
+        self.machine
+            .engine
+            .with(|device| device.kernel.close(self.context, &mut device.nic));
+    }
+}

@@ -1,0 +1,151 @@
+use bnxt_re::abi::driver::CqRequest;
+use bnxt_re::abi::uverbs::command::*;
+use bnxt_re::abi::uverbs::*;
+use bnxt_re_sim::{Adapter, Profile, Side};
+
+use crate::driver::*;
+
+const STATE: u32 = 0x1;
+const QKEY: u32 = 0x40;
+const ARM: u64 = 6;
+
+#[test]
+fn each_kernel_offers_what_it_knows() {
+    let expected = [
+        (0x03, 0),
+        (0x0f, 0),
+        (0x4b, 1),
+        (0x01, 0),
+        (0x03, 0),
+        (0xcb, 1),
+    ];
+    for (&profile, expected) in Profile::ALL.iter().zip(expected) {
+        let (core, reply) =
+            Node(Adapter::new(profile).host().open("uverbs0").unwrap()).get_context();
+        drop(EventFile::own(core.async_fd));
+        assert_eq!((reply.comp_mask, reply.mode), expected, "{profile}");
+    }
+}
+
+#[test]
+fn commands_fail_with_the_kernels_errno() {
+    const UC: u8 = 3;
+    const REMOTE_WRITE_ALONE: u32 = 0x2;
+    let driver = Driver::new(Profile::P5, UD);
+    let free_pd = |handle: u32| driver.node.call::<(), ()>(DEALLOC_PD, handle, ()).err();
+    assert_eq!(free_pd(driver.pd), Some(libc::EBUSY));
+    assert_eq!(free_pd(driver.qp.qp_handle), Some(libc::EINVAL));
+    assert_eq!(free_pd(1000), Some(libc::ENOENT));
+    assert_eq!(driver.create_qp(UC).err(), Some(libc::EOPNOTSUPP));
+    assert_eq!(
+        driver
+            .register(driver.data.address(), REMOTE_WRITE_ALONE)
+            .err(),
+        Some(libc::EINVAL)
+    );
+    assert_eq!(driver.register(4096, ALL_ACCESS).err(), Some(libc::EFAULT));
+    assert_eq!(
+        driver
+            .node
+            .call::<u32, ()>(QUERY_DEVICE, Bare::default(), ())
+            .err(),
+        Some(libc::ENOSPC)
+    );
+    assert_eq!(driver.modify(RTR, STATE), Err(libc::EINVAL));
+    assert_eq!(driver.modify(RTR, QKEY), Ok(()));
+}
+
+#[test]
+fn an_absurd_cq_is_refused_before_anything_is_pinned() {
+    let driver = Driver::new(Profile::P7, RC);
+    let request = CreateCq {
+        cqe: u32::MAX,
+        comp_channel: -1,
+        ..CreateCq::default()
+    };
+    let created = driver
+        .node
+        .call::<CreateCqReply, ()>(CREATE_CQ, request, CqRequest::default());
+    assert_eq!(created.err(), Some(libc::EINVAL));
+}
+
+#[test]
+fn destroying_a_cq_withdraws_its_unread_events_and_no_others() {
+    let (ring, mut driver) = (Memory::new(), Driver::new(Profile::P5, RC));
+    let raise = |driver: &Driver| {
+        driver
+            .adapter
+            .controls()
+            .inject_cqe(driver.qp.qpn, Side::Send, [0; 32]);
+        driver.ring(ARM, driver.cq.1.cq_id, 0);
+    };
+    raise(&driver);
+    let (first_cq, first_qp) = (driver.cq.0.cq_handle, driver.qp.qp_handle);
+    assert_eq!(driver.channel.next(), Some(1_u64));
+    raise(&driver);
+    driver.cq = driver.create_cq(&ring, 2);
+    driver.qp = driver.create_qp(RC).unwrap();
+    raise(&driver);
+
+    let name = |handle| HandleWithReply {
+        handle,
+        ..HandleWithReply::default()
+    };
+    driver
+        .node
+        .call::<Destroyed, ()>(DESTROY_QP, name(first_qp), ())
+        .unwrap();
+    let (reply, ()): (DestroyCqReply, _) =
+        driver.node.call(DESTROY_CQ, name(first_cq), ()).unwrap();
+    assert_eq!(reply.comp_events_reported, 1);
+    assert_eq!(
+        [driver.channel.next(), driver.channel.next()],
+        [Some(2_u64), None]
+    );
+}
+
+#[test]
+fn closing_a_context_frees_all_that_it_held() {
+    let driver = Driver::new(Profile::P7, RC);
+    let adapter = driver.adapter.clone();
+    let live = || {
+        (
+            adapter.controls().live_objects(),
+            adapter.controls().live_mappings().unwrap(),
+        )
+    };
+    assert_eq!(live(), (6, 1));
+    drop(driver);
+    assert_eq!(live(), (0, 0));
+}
+
+#[test]
+fn a_removed_device_says_so_and_fails_every_command() {
+    const DEVICE_FATAL: u32 = 8;
+    let driver = Driver::new(Profile::P7, RC);
+    driver.adapter.controls().remove_device();
+    assert_eq!(
+        driver
+            .events
+            .next()
+            .map(|event: AsyncEvent| event.event_type),
+        Some(DEVICE_FATAL)
+    );
+    assert_eq!(driver.create_qp(RC).err(), Some(libc::EIO));
+    assert_eq!(
+        driver
+            .adapter
+            .host()
+            .list_sysfs("class/infiniband_verbs")
+            .unwrap(),
+        ["abi_version"]
+    );
+}
+
+#[test]
+fn only_the_chosen_call_fails() {
+    let driver = Driver::new(Profile::P4, RC);
+    driver.adapter.controls().fail_nth_call(2, libc::ENOMEM);
+    let outcomes = [(); 3].map(|()| driver.register(driver.data.address(), 0).err());
+    assert_eq!(outcomes, [None, Some(libc::ENOMEM), None]);
+}

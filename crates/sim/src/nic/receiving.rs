@@ -204,12 +204,12 @@ impl Receiving<'_> {
         let (Some(receive), keys) = (&self.inbox.current, &self.resources.keys) else {
             return Ok(());
         };
-        if offset == 0 {
-            // A message's length is unknown until it ends, so this vouches for its start.
-            let mut start = pieces(receive.buffers(), 0, data.len().max(1) as u32);
-            start.try_for_each(|piece| {
-                keys.admit(receive.pd, piece, Access::LOCAL_WRITE).map(drop)
-            })?;
+        // A message's length is unknown until it ends, so only each buffer's start is vouched for.
+        let pieces = pieces(receive.buffers(), offset, data.len() as u32);
+        for (piece, buffer) in pieces.zip(receive.buffers()) {
+            if piece.address == buffer.address {
+                keys.admit(receive.pd, piece, Access::LOCAL_WRITE)?;
+            }
         }
         keys.scatter(receive.pd, receive.buffers(), offset, data)
     }

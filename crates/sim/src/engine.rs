@@ -52,7 +52,7 @@ struct Shared {
 impl Shared {
     /// Works until nothing is left, and sees to it that the thread wakes for what comes later.
     fn work(&self, state: &mut State) -> Instant {
-        let mut now = Instant::now();
+        let now = Instant::now();
         if state.device.is_paused() {
             return now;
         }
@@ -61,8 +61,9 @@ impl Shared {
         } else {
             usize::MAX
         };
+        // Time stands still, or short RNR timers could run out for ever with the lock held.
         while rounds > 0 && state.device.run(now) {
-            (rounds, now) = (rounds - 1, Instant::now());
+            rounds -= 1;
         }
         let armed = std::mem::take(&mut state.device.nic.newly_armed) && self.has_peers;
         // Only a later try finds out that the peer whose ring is full has died.

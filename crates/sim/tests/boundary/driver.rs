@@ -69,7 +69,8 @@ impl Memory {
     /// Makes the memory as good as unmapped, while nothing else can take its place.
     pub fn revoke(&self) {
         // SAFETY: nothing borrows from the mapping.
-        let status = unsafe { libc::mprotect(self.0.as_mut_ptr().cast(), self.0.len(), libc::PROT_NONE) };
+        let status =
+            unsafe { libc::mprotect(self.0.as_mut_ptr().cast(), self.0.len(), libc::PROT_NONE) };
         assert_eq!(status, 0);
     }
 }

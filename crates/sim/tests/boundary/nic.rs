@@ -1,3 +1,6 @@
+use std::thread;
+use std::time::{Duration, Instant};
+
 use bnxt_re::abi::driver::{AH_ID_OFFSET, ResizeCqRequest};
 use bnxt_re::abi::uverbs::command::*;
 use bnxt_re::abi::uverbs::*;
@@ -261,4 +264,36 @@ fn p4_stalls_after_two_to_the_23_datagrams_until_moved_from_rts_to_rts() {
     driver.assert_reported("has stalled");
     driver.modify(RTS, STATE).unwrap();
     assert_eq!(controls.packets_sent(), STALL + u64::from(BURST));
+}
+
+#[test]
+fn a_send_that_waits_for_a_receive_lets_the_program_post_one() {
+    const RECEIVE: u64 = 1;
+    const RECEIVE_CQE: u8 = 1;
+    const SHORTEST_RNR_TIMER: u8 = 1;
+    const RNR_TIMER_AND_RETRIES: u32 = 0x8800;
+    let driver = Driver::new(Profile::P5, RC);
+    let request = ModifyQp {
+        qp_handle: driver.qp.qp_handle,
+        attr_mask: RNR_TIMER_AND_RETRIES,
+        min_rnr_timer: SHORTEST_RNR_TIMER,
+        rnr_retry: 7,
+        ..ModifyQp::default()
+    };
+    driver.node.call::<(), ()>(MODIFY_QP, request, ()).unwrap();
+    let mut wqe = driver.write_wqe(4096, driver.key);
+    wqe[0] = 0x00;
+    driver.place(0, &wqe, 0..16);
+    driver.ring_send(1);
+    driver.assert_reported("no receive is posted");
+
+    wqe[0] = 0x80;
+    driver.receive_ring.put(0, &wqe);
+    driver.ring(RECEIVE, driver.qp.qpn, 1);
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while driver.cqes().len() < 2 && Instant::now() < deadline {
+        thread::yield_now();
+    }
+    let kinds: Vec<_> = driver.cqes().iter().map(|cqe| (cqe.0, cqe.1)).collect();
+    assert_eq!(kinds, [(RECEIVE_CQE, 0), (SEND_CQE, 0)]);
 }

@@ -1,22 +1,35 @@
 //! All the state of one adapter.
 
+use std::iter;
 use std::time::Instant;
 
+use crate::cm::{Management, Platform};
 use crate::kernel::{Kernel, Sysfs};
+use crate::memory;
 use crate::nic::Nic;
+use crate::qp1::{self, Qp1};
 
 pub struct Device {
     pub kernel: Kernel,
     pub nic: Nic,
     pub sysfs: Sysfs,
+    pub management: Management,
+    qp1: Qp1,
 }
 
 impl Device {
     pub fn new(kernel: Kernel, nic: Nic) -> Self {
+        let management = Management::new(Platform {
+            station: nic.station.clone(),
+            addresses: Vec::new(),
+            privileged: memory::is_privileged(),
+        });
         let mut device = Self {
             kernel,
             nic,
             sysfs: Sysfs::default(),
+            management,
+            qp1: Qp1::default(),
         };
         device.refresh_sysfs();
         device
@@ -25,6 +38,13 @@ impl Device {
     /// Call this after changing anything that sysfs shows.
     pub fn refresh_sysfs(&mut self) {
         self.sysfs = Sysfs::new(&self.kernel.driver, self.nic.port.is_up);
+        let gids = self.kernel.driver.gids.iter();
+        match self.kernel.is_removed() {
+            true => self.management.remove_device(),
+            false => self
+                .management
+                .set_addresses(gids.map(|gid| gid.address.to_canonical()).collect()),
+        }
     }
 
     pub fn is_paused(&self) -> bool {
@@ -33,12 +53,31 @@ impl Device {
 
     /// Does one round of work. False if there was none, or it must wait for the link.
     pub fn run(&mut self, now: Instant) -> bool {
-        self.nic.run(now, |_, _| {})
+        // Before the other QPs too, which could keep the link full.
+        let sent = self.send_management();
+        let worked = self.nic.run(now, |sender, packet| {
+            if let Some(datagram) = qp1::unpack(sender, packet) {
+                self.management.receive(datagram, now);
+            }
+        });
+        if self.management.deadline().is_some_and(|due| due <= now) {
+            self.management.expire(now);
+        }
+        self.send_management() || sent || worked
+    }
+
+    fn send_management(&mut self) -> bool {
+        let new = iter::from_fn(|| self.management.transmit());
+        self.qp1.send(&mut self.nic.port, new)
     }
 
     /// When [`run`](Self::run) may next have work that no doorbell, command or frame brings.
     pub fn deadline(&self) -> Option<Instant> {
-        self.nic.deadline()
+        self.nic
+            .deadline()
+            .into_iter()
+            .chain(self.management.deadline())
+            .min()
     }
 
     /// Whether a thread may be asleep until a frame comes.

@@ -6,9 +6,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use bnxt_re::abi::rdma_cm;
 use bnxt_re::kernel::boundary::{DeviceFile, DoorbellCallback, Host};
 use memmap2::MmapRaw;
 
+use crate::cm_file::CmFile;
 use crate::engine::Engine;
 use crate::kernel::NODE;
 use crate::memory::Caller;
@@ -56,6 +58,7 @@ impl Host for Machine {
                     pages,
                 }))
             }
+            rdma_cm::NODE => Ok(Box::new(CmFile::open(self.engine.clone())?)),
             _ => Err(io::Error::from_raw_os_error(libc::ENOENT)),
         }
     }

@@ -6,6 +6,7 @@
 mod adapter;
 #[doc(hidden)]
 pub mod cm;
+mod cm_file;
 mod controls;
 mod device;
 mod engine;
@@ -21,6 +22,7 @@ mod model;
 mod nic;
 mod page;
 mod profile;
+mod qp1;
 #[doc(hidden)]
 pub mod services;
 mod transport;

@@ -19,6 +19,10 @@ pub enum Linux {
 
 pub const DEVICE_NAME: &str = "bnxt_re0";
 pub const PORT: u8 = 1;
+/// The code of the port's MTU.
+pub const MTU_4096: u8 = 5;
+/// The longest that an acknowledgement is held back, as an exponent.
+pub const ACK_DELAY: u8 = 16;
 /// A locally administered address.
 pub const MAC: [u8; 6] = [0x02, 0x14, 0xe4, 0x00, 0x00, 0x01];
 /// The EUI-64 of [`MAC`].

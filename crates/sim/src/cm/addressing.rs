@@ -70,11 +70,3 @@ impl<'a> Call<'a> {
 pub fn service_id(space: u16, port: u16) -> u64 {
     u64::from(space) << u16::BITS | u64::from(port)
 }
-
-/// The RoCE v2 GID of an address.
-pub fn gid(address: IpAddr) -> Ipv6Addr {
-    match address {
-        IpAddr::V4(v4) => v4.to_ipv6_mapped(),
-        IpAddr::V6(v6) => v6,
-    }
-}

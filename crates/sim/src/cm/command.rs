@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::channel::{ChannelId, Handle};
 use super::describe;
-use super::endpoint::{Endpoint, Machine, errno, require};
+use super::endpoint::{Endpoint, Platform, errno, require};
 use super::switchboard::Switchboard;
 use crate::services::Sender;
 
@@ -100,7 +100,7 @@ impl Command<'_> {
         self.board.check(self.channel, id)
     }
 
-    fn endpoint(&mut self, id: u32) -> io::Result<(&mut Endpoint, &Machine)> {
+    fn endpoint(&mut self, id: u32) -> io::Result<(&mut Endpoint, &Platform)> {
         Ok(self.board.endpoint(self.own(id)?))
     }
 
@@ -151,13 +151,13 @@ impl Command<'_> {
 
     fn set_option(&mut self, set: SetOption) -> io::Result<()> {
         let memory = self.memory;
-        let (endpoint, machine) = self.endpoint(set.id)?;
+        let (endpoint, platform) = self.endpoint(set.id)?;
         let byte = || option_value::<u8>(memory, &set);
         let flag = || option_value::<i32>(memory, &set).map(|value| value != 0);
         match (set.level, set.name) {
             option::TOS => endpoint.traffic_class = byte()?,
-            option::REUSEADDR => endpoint.set_reusable(machine, flag()?)?,
-            option::AFONLY => endpoint.set_one_family(machine, flag()?)?,
+            option::REUSEADDR => endpoint.set_reusable(platform, flag()?)?,
+            option::AFONLY => endpoint.set_one_family(platform, flag()?)?,
             option::ACK_TIMEOUT => {
                 require(endpoint.qp_type == qp_type::RC)?;
                 endpoint.ack_timeout = Some(byte()? & ACK_TIMEOUT_MASK);
@@ -171,23 +171,23 @@ impl Command<'_> {
 
     fn bind_ip(&mut self, bind: BindIp) -> io::Result<()> {
         let address = ip_address(&bind.address)?;
-        let (endpoint, machine) = self.endpoint(bind.id)?;
-        endpoint.bind(machine, address)
+        let (endpoint, platform) = self.endpoint(bind.id)?;
+        endpoint.bind(platform, address)
     }
 
     fn bind(&mut self, bind: Bind) -> io::Result<()> {
         require(bind.reserved == 0)?;
         let address = stored_address(&bind.address, bind.address_size)?;
-        let (endpoint, machine) = self.endpoint(bind.id)?;
+        let (endpoint, platform) = self.endpoint(bind.id)?;
         match IbAddress::read_from_prefix(&bind.address.bytes) {
             Ok((ib, _)) if ib.family == AF_IB && ib.gid == [0; 16] => endpoint.bind_without_ip(),
-            _ => endpoint.bind(machine, ip_address(&address)?),
+            _ => endpoint.bind(platform, ip_address(&address)?),
         }
     }
 
     fn listen(&mut self, listen: IdAndValue) -> io::Result<()> {
-        let (endpoint, machine) = self.endpoint(listen.id)?;
-        endpoint.listen(machine, listen.value)
+        let (endpoint, platform) = self.endpoint(listen.id)?;
+        endpoint.listen(platform, listen.value)
     }
 
     fn resolve_ip(&mut self, resolve: ResolveIp) -> io::Result<()> {
@@ -219,11 +219,10 @@ impl Command<'_> {
     fn describe<T: IntoBytes + Immutable>(
         &mut self,
         query: Query,
-        describe: fn(&Machine, &Endpoint) -> T,
+        describe: fn(&Endpoint) -> T,
     ) -> io::Result<()> {
         self.reply(query.response, |this| {
-            let (endpoint, machine) = this.endpoint(query.id)?;
-            Ok(describe(machine, endpoint))
+            Ok(describe(this.endpoint(query.id)?.0))
         })
     }
 

@@ -11,18 +11,16 @@ use bnxt_re::abi::rdma_cm::{access, qp_mask, qp_state, qp_type};
 use bnxt_re::abi::uverbs::AhAttr;
 use zerocopy::IntoBytes;
 
-use super::addressing::{gid, service_id};
+use super::addressing::service_id;
 use super::connection::{Connection, State};
-use super::endpoint::{Endpoint, Machine, errno};
+use super::endpoint::{Endpoint, Platform, errno};
+use crate::gid;
+use crate::model::{GUID, MTU_4096, PORT};
+use crate::wire::DEFAULT_PKEY;
 
-pub const PORT: u8 = 1;
-pub const PARTITION_KEY: u16 = 0xffff;
-/// 4096 bytes.
-pub const MTU: u8 = 5;
 pub const HOP_LIMIT: u8 = 64;
-/// As Linux reckons on RoCE, with the adapter's [`ACK_DELAY`]: about a second.
+/// As Linux reckons on RoCE, with the adapter's delay: about a second.
 pub const ACK_TIMEOUT: u8 = 18;
-pub const ACK_DELAY: u8 = 16;
 const PACKET_LIFE_TIME: u8 = 16;
 /// The selector that says that a path's value is exact.
 const EXACTLY: u8 = 2;
@@ -32,7 +30,7 @@ const PATH_FLAGS: u32 = 0x2b;
 const REVERSIBLE: u8 = 1 << 7;
 
 fn gid_bytes(address: Option<SocketAddr>) -> [u8; 16] {
-    address.map_or([0; 16], |address| gid(address.ip()).octets())
+    address.map_or([0; 16], |address| gid::from_ip(address.ip()).octets())
 }
 
 /// The local and the remote address. Until there is a peer, the latter has only a family.
@@ -45,7 +43,7 @@ fn addresses(endpoint: &Endpoint) -> [InetAddress; 2] {
     [local, endpoint.remote.map_or(nobody, InetAddress::from)]
 }
 
-pub fn route(machine: &Machine, endpoint: &Endpoint) -> QueryRouteReply {
+pub fn route(endpoint: &Endpoint) -> QueryRouteReply {
     let [source, destination] = addresses(endpoint);
     let mut reply = QueryRouteReply {
         source,
@@ -54,7 +52,7 @@ pub fn route(machine: &Machine, endpoint: &Endpoint) -> QueryRouteReply {
         ..QueryRouteReply::default()
     };
     if endpoint.has_device() {
-        (reply.node_guid, reply.port_num) = (machine.guid.into(), PORT);
+        (reply.node_guid, reply.port_num) = (GUID.into(), PORT);
         reply.paths[0] = path(endpoint);
     }
     reply
@@ -66,8 +64,8 @@ fn path(endpoint: &Endpoint) -> UserPath {
         sgid: gid_bytes(endpoint.local),
         flow_label: endpoint.flow_label().into(),
         reversible: 1,
-        mtu: MTU.into(),
-        pkey: PARTITION_KEY.into(),
+        mtu: MTU_4096.into(),
+        pkey: DEFAULT_PKEY.into(),
         hop_limit: HOP_LIMIT,
         traffic_class: endpoint.traffic_class,
         mtu_selector: EXACTLY,
@@ -90,32 +88,32 @@ pub fn packed_path(endpoint: &Endpoint) -> Option<PackedPath> {
         traffic_class: path.traffic_class,
         reversible_and_count: REVERSIBLE,
         pkey: path.pkey,
-        mtu: exactly(MTU),
+        mtu: exactly(MTU_4096),
         rate: exactly(path.rate),
         packet_life_time: exactly(PACKET_LIFE_TIME),
         ..PackedPath::default()
     })
 }
 
-pub fn ip_addresses(machine: &Machine, endpoint: &Endpoint) -> QueryAddrReply {
+pub fn ip_addresses(endpoint: &Endpoint) -> QueryAddrReply {
     let [local, remote] = addresses(endpoint);
     let size = local.family_size();
     let ends = [&local, &remote].map(|address| &address.as_bytes()[..size]);
-    address_reply(machine, endpoint, ends)
+    address_reply(endpoint, ends)
 }
 
-pub fn gids(machine: &Machine, endpoint: &Endpoint) -> QueryAddrReply {
+pub fn gids(endpoint: &Endpoint) -> QueryAddrReply {
     let ends = [endpoint.local, endpoint.remote].map(|address| IbAddress {
         family: AF_IB,
-        pkey: PARTITION_KEY.into(),
+        pkey: DEFAULT_PKEY.into(),
         gid: gid_bytes(address.filter(|_| endpoint.has_device())),
         service_id: service_id(endpoint.space, address.map_or(0, |a| a.port())).into(),
         ..IbAddress::default()
     });
-    address_reply(machine, endpoint, ends.each_ref().map(IntoBytes::as_bytes))
+    address_reply(endpoint, ends.each_ref().map(IntoBytes::as_bytes))
 }
 
-fn address_reply(machine: &Machine, endpoint: &Endpoint, ends: [&[u8]; 2]) -> QueryAddrReply {
+fn address_reply(endpoint: &Endpoint, ends: [&[u8]; 2]) -> QueryAddrReply {
     let [source, destination] = ends.map(|address| AnyAddress {
         bytes: padded(address).expect("the storage holds any socket address"),
     });
@@ -127,17 +125,17 @@ fn address_reply(machine: &Machine, endpoint: &Endpoint, ends: [&[u8]; 2]) -> Qu
         ..QueryAddrReply::default()
     };
     if endpoint.has_device() {
-        (reply.node_guid, reply.port_num) = (machine.guid.into(), PORT);
-        reply.pkey = PARTITION_KEY.into();
+        (reply.node_guid, reply.port_num) = (GUID.into(), PORT);
+        reply.pkey = DEFAULT_PKEY.into();
     }
     reply
 }
 
 /// The way to the peer.
-pub fn address_vector(machine: &Machine, endpoint: &Endpoint) -> AhAttr {
+pub fn address_vector(platform: &Platform, endpoint: &Endpoint) -> AhAttr {
     let index = endpoint
         .local
-        .and_then(|local| machine.gid_index(local.ip()));
+        .and_then(|local| platform.gid_index(local.ip()));
     AhAttr {
         dgid: gid_bytes(endpoint.remote),
         flow_label: endpoint.flow_label(),
@@ -152,7 +150,7 @@ pub fn address_vector(machine: &Machine, endpoint: &Endpoint) -> AhAttr {
 
 /// The attributes that take the ID's QP to `state`.
 pub fn qp_attributes(
-    machine: &Machine,
+    platform: &Platform,
     endpoint: &Endpoint,
     connection: Option<&Connection>,
     state: u8,
@@ -204,8 +202,8 @@ pub fn qp_attributes(
                 | qp_mask::RQ_PSN
                 | qp_mask::MAX_DEST_RD_ATOMIC
                 | qp_mask::MIN_RNR_TIMER,
-            ah_attr: address_vector(machine, endpoint),
-            path_mtu: MTU.into(),
+            ah_attr: address_vector(platform, endpoint),
+            path_mtu: MTU_4096.into(),
             dest_qp_num: terms.remote_qp_number,
             max_dest_rd_atomic: terms.responder_resources,
             ..initial

@@ -25,16 +25,15 @@ pub fn require(condition: bool) -> io::Result<()> {
 }
 
 /// What the connection manager knows of the adapter and of the process.
-pub struct Machine {
+pub struct Platform {
     pub station: Arc<Station>,
-    pub guid: u64,
     /// The GID table.
     pub addresses: Vec<IpAddr>,
     /// Ports below 1024 may be bound.
     pub privileged: bool,
 }
 
-impl Machine {
+impl Platform {
     pub(super) fn gid_index(&self, address: IpAddr) -> Option<u8> {
         let index = self.addresses.iter().position(|local| *local == address)?;
         index.try_into().ok()
@@ -114,28 +113,28 @@ impl Endpoint {
         (port(self.local) * port(self.remote)) & FLOW_LABEL_MASK
     }
 
-    pub fn set_reusable(&mut self, machine: &Machine, reusable: bool) -> io::Result<()> {
+    pub fn set_reusable(&mut self, platform: &Platform, reusable: bool) -> io::Result<()> {
         require(self.stage == Stage::Idle || reusable && self.stage != Stage::Listening)?;
         self.reusable = reusable;
-        self.amend_claim(machine, |claim| {
+        self.amend_claim(platform, |claim| {
             claim.usage.set(PortUse::REUSABLE, reusable)
         })
     }
 
-    pub fn set_one_family(&mut self, machine: &Machine, one_family: bool) -> io::Result<()> {
+    pub fn set_one_family(&mut self, platform: &Platform, one_family: bool) -> io::Result<()> {
         require(matches!(self.stage, Stage::Idle | Stage::Bound))?;
         self.one_family = Some(one_family);
-        self.amend_claim(machine, |claim| {
+        self.amend_claim(platform, |claim| {
             claim.usage.set(PortUse::ONE_FAMILY, one_family)
         })
     }
 
-    pub fn bind(&mut self, machine: &Machine, mut address: SocketAddr) -> io::Result<()> {
+    pub fn bind(&mut self, platform: &Platform, mut address: SocketAddr) -> io::Result<()> {
         require(self.stage == Stage::Idle)?;
         if let SocketAddr::V6(v6) = address {
             require(!v6.ip().is_unicast_link_local() || v6.scope_id() != 0)?;
         }
-        if !address.ip().is_unspecified() && machine.gid_index(address.ip()).is_none() {
+        if !address.ip().is_unspecified() && platform.gid_index(address.ip()).is_none() {
             return Err(errno(libc::EADDRNOTAVAIL));
         }
         let mut claim = PortClaim {
@@ -147,11 +146,11 @@ impl Endpoint {
         let one_family = self.one_family.unwrap_or(address.is_ipv4());
         claim.usage.set(PortUse::ONE_FAMILY, one_family);
         let ticket = match claim.port {
-            0 => claim_any_port(&machine.station, &mut claim)?,
-            ..FIRST_UNPRIVILEGED_PORT if !machine.privileged => return Err(errno(libc::EACCES)),
+            0 => claim_any_port(&platform.station, &mut claim)?,
+            ..FIRST_UNPRIVILEGED_PORT if !platform.privileged => return Err(errno(libc::EACCES)),
             _ => {
                 claim.usage.set(PortUse::REUSABLE, self.reusable);
-                machine.station.claim_port(&claim, None)?
+                platform.station.claim_port(&claim, None)?
             }
         };
         address.set_port(claim.port);
@@ -167,12 +166,12 @@ impl Endpoint {
         Ok(())
     }
 
-    pub fn listen(&mut self, machine: &Machine, backlog: u32) -> io::Result<()> {
+    pub fn listen(&mut self, platform: &Platform, backlog: u32) -> io::Result<()> {
         if self.stage != Stage::Bound {
-            self.bind(machine, (Ipv4Addr::UNSPECIFIED, 0).into())?;
+            self.bind(platform, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
         self.port.ok_or_else(|| errno(libc::EAFNOSUPPORT))?;
-        self.amend_claim(machine, |claim| {
+        self.amend_claim(platform, |claim| {
             claim.usage.remove(PortUse::REUSABLE);
             claim.usage.insert(PortUse::LISTENING);
         })?;
@@ -193,7 +192,7 @@ impl Endpoint {
     /// Picks the local address for `destination`, and says whether that is on this machine.
     pub fn resolve(
         &mut self,
-        machine: &Machine,
+        platform: &Platform,
         source: Option<SocketAddr>,
         mut destination: SocketAddr,
     ) -> io::Result<bool> {
@@ -202,7 +201,7 @@ impl Endpoint {
             SocketAddr::V6(_) => (Ipv6Addr::UNSPECIFIED.into(), Ipv6Addr::LOCALHOST.into()),
         };
         if self.stage != Stage::Bound {
-            self.bind(machine, source.unwrap_or((wildcard, 0).into()))?;
+            self.bind(platform, source.unwrap_or((wildcard, 0).into()))?;
         }
         let bound = self
             .local
@@ -216,33 +215,33 @@ impl Endpoint {
             });
         }
         self.remote = Some(destination);
-        if machine.gid_index(destination.ip()).is_none() {
+        if platform.gid_index(destination.ip()).is_none() {
             return Ok(false);
         }
         if !self.has_device() {
             let port = local.port();
             local = destination;
             local.set_port(port);
-            self.amend_claim(machine, |claim| claim.address = local.ip())?;
+            self.amend_claim(platform, |claim| claim.address = local.ip())?;
         }
         (self.stage, self.local) = (Stage::AddressResolved, Some(local));
         Ok(true)
     }
 
-    pub fn release_port(&mut self, machine: &Machine) {
+    pub fn release_port(&mut self, platform: &Platform) {
         if let Some((ticket, _)) = self.port.take() {
-            machine.station.release_port(ticket);
+            platform.station.release_port(ticket);
         }
     }
 
     fn amend_claim(
         &mut self,
-        machine: &Machine,
+        platform: &Platform,
         amend: impl FnOnce(&mut PortClaim),
     ) -> io::Result<()> {
         if let Some((ticket, mut claim)) = self.port {
             amend(&mut claim);
-            self.port = Some((machine.station.claim_port(&claim, Some(ticket))?, claim));
+            self.port = Some((platform.station.claim_port(&claim, Some(ticket))?, claim));
         }
         Ok(())
     }

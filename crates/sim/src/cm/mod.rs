@@ -19,11 +19,12 @@ mod translate;
 
 use std::collections::BTreeSet;
 use std::io;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 pub use channel::{ChannelId, Readiness};
 pub use command::UserMemory;
-pub use endpoint::Machine;
+pub use endpoint::Platform;
 
 use crate::link::StationId;
 use crate::services::mad::method;
@@ -44,7 +45,7 @@ pub struct Management {
 }
 
 impl Management {
-    pub fn new(machine: Machine) -> Self {
+    pub fn new(platform: Platform) -> Self {
         let mut services = Services::default();
         let agent = services.register(message::CLASS, &[method::SEND]);
         services.snoop(|direction, Datagram { route, mad }| {
@@ -53,10 +54,20 @@ impl Management {
         Self {
             services,
             agent: agent.expect("the first claim has no rival"),
-            board: Switchboard::new(machine),
+            board: Switchboard::new(platform),
             next_roll_call: None,
             missing: BTreeSet::new(),
         }
+    }
+
+    /// Follows a change of the GID table.
+    pub fn set_addresses(&mut self, addresses: Vec<IpAddr>) {
+        self.board.platform.addresses = addresses;
+    }
+
+    /// The adapter has been unplugged.
+    pub fn remove_device(&mut self) {
+        self.board.remove_device();
     }
 
     /// Opens `rdma_cm`.
@@ -141,7 +152,7 @@ impl Management {
                 self.board.hear(wire, connection, report);
             }
         }
-        let station = &self.board.machine.station;
+        let station = &self.board.platform.station;
         let mut peers = self.board.manager.peers();
         peers.remove(&station.id());
         self.next_roll_call = (!peers.is_empty()).then(|| now + ROLL_CALL_PERIOD);

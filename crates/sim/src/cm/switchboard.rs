@@ -10,7 +10,7 @@ use bnxt_re::abi::rdma_cm::{ConnParam, Event, QpAttr, event, port_space, reject_
 use super::addressing::Call;
 use super::channel::{Channel, ChannelId, Handle, Readiness};
 use super::connection::{Connection, Notice, State, WrongState};
-use super::endpoint::{Endpoint, Machine, Stage, errno, require};
+use super::endpoint::{Endpoint, Platform, Stage, errno, require};
 use super::manager::{Manager, Report};
 use super::message::{CommId, LookupReply, Message, RELIABLE_CONNECTION, Reject, lookup_status};
 use super::{describe, translate};
@@ -20,7 +20,7 @@ use crate::services::{Route, Sender};
 const ANY_QP_TYPE: u8 = 0;
 
 pub struct Switchboard {
-    pub machine: Machine,
+    pub platform: Platform,
     pub manager: Manager,
     channels: HashMap<ChannelId, Channel>,
     last_channel: u64,
@@ -31,9 +31,9 @@ pub struct Switchboard {
 
 /// Methods take handles that [`check`](Self::check) has passed.
 impl Switchboard {
-    pub fn new(machine: Machine) -> Self {
+    pub fn new(platform: Platform) -> Self {
         Self {
-            machine,
+            platform,
             manager: Manager::new(fastrand::u32(..)),
             channels: HashMap::new(),
             last_channel: 0,
@@ -65,9 +65,9 @@ impl Switchboard {
         Ok(handle)
     }
 
-    pub fn endpoint(&mut self, handle: Handle) -> (&mut Endpoint, &Machine) {
+    pub fn endpoint(&mut self, handle: Handle) -> (&mut Endpoint, &Platform) {
         let endpoint = self.endpoints.get_mut(&handle);
-        (endpoint.expect("the handle was checked"), &self.machine)
+        (endpoint.expect("the handle was checked"), &self.platform)
     }
 
     pub fn create(
@@ -101,7 +101,7 @@ impl Switchboard {
         let Some(mut endpoint) = self.endpoints.remove(&handle) else {
             return 0;
         };
-        endpoint.release_port(&self.machine);
+        endpoint.release_port(&self.platform);
         if let Some(connection) = endpoint.connection {
             self.owners.remove(&connection);
             self.manager.abandon(wire, connection);
@@ -145,8 +145,8 @@ impl Switchboard {
         source: Option<SocketAddr>,
         destination: SocketAddr,
     ) -> io::Result<()> {
-        let (endpoint, machine) = self.endpoint(handle);
-        let event = match endpoint.resolve(machine, source, destination)? {
+        let (endpoint, platform) = self.endpoint(handle);
+        let event = match endpoint.resolve(platform, source, destination)? {
             true => translate::bare_event(event::ADDR_RESOLVED, 0),
             false => translate::bare_event(event::ADDR_ERROR, -libc::ENETUNREACH),
         };
@@ -168,7 +168,7 @@ impl Switchboard {
         handle: Handle,
         param: &ConnParam,
     ) -> io::Result<()> {
-        let (endpoint, machine) = self.endpoint(handle);
+        let (endpoint, platform) = self.endpoint(handle);
         let route = endpoint
             .route()
             .filter(|_| endpoint.stage == Stage::RouteResolved);
@@ -179,14 +179,14 @@ impl Switchboard {
             destination,
             private_data: param.private_data(),
         };
-        let opening = translate::opening(machine, endpoint, &call, param)?;
+        let opening = translate::opening(endpoint, &call, param)?;
         let listener =
-            machine
+            platform
                 .station
                 .listener(call.space, destination.port(), destination.ip())?;
         let route = Route {
             // With no listener, this adapter stands in for the kernel that would refuse.
-            station: listener.unwrap_or(machine.station.id()),
+            station: listener.unwrap_or(platform.station.id()),
             local: source.ip(),
             remote: destination.ip(),
         };
@@ -223,13 +223,13 @@ impl Switchboard {
         handle: Handle,
         param: Option<&ConnParam>,
     ) -> io::Result<()> {
-        let (endpoint, machine) = self.endpoint(handle);
+        let (endpoint, _) = self.endpoint(handle);
         if endpoint.qp_type == qp_type::UD {
             let reply = translate::lookup_reply(endpoint, &param.copied().unwrap_or_default())?;
             return self.act(handle, |connection| connection.answer(wire, reply));
         }
         match param
-            .map(|param| translate::reply(machine, endpoint, param))
+            .map(|param| translate::reply(endpoint, param))
             .transpose()?
         {
             Some(reply) => self.act(handle, |connection| connection.reply(wire, reply)),
@@ -281,7 +281,7 @@ impl Switchboard {
     pub fn qp_attributes(&self, handle: Handle, state: u8) -> io::Result<QpAttr> {
         let endpoint = &self.endpoints[&handle];
         require(endpoint.has_device())?;
-        describe::qp_attributes(&self.machine, endpoint, self.connection(handle), state)
+        describe::qp_attributes(&self.platform, endpoint, self.connection(handle), state)
     }
 
     fn connection(&self, handle: Handle) -> Option<&Connection> {
@@ -297,6 +297,17 @@ impl Switchboard {
         require(connection.and_then(|id| self.manager.update(id, action)) == Some(Ok(())))
     }
 
+    /// Tells each ID that is tied to the adapter, once, that it has gone.
+    pub fn remove_device(&mut self) {
+        if std::mem::take(&mut self.platform.addresses).is_empty() {
+            return;
+        }
+        let tied = self.endpoints.iter().filter(|(_, e)| e.has_device());
+        for handle in tied.map(|(handle, _)| *handle).collect::<Vec<_>>() {
+            self.post(handle, translate::bare_event(event::DEVICE_REMOVAL, 0));
+        }
+    }
+
     /// Takes the connection manager's news.
     pub fn hear(&mut self, wire: &mut Sender, connection: CommId, report: Report) {
         match report {
@@ -309,8 +320,8 @@ impl Switchboard {
         let Some(&handle) = self.owners.get(&connection) else {
             return;
         };
-        let (endpoint, machine) = self.endpoint(handle);
-        let event = translate::notice_event(machine, endpoint, notice);
+        let (endpoint, platform) = self.endpoint(handle);
+        let event = translate::notice_event(platform, endpoint, notice);
         match (endpoint.stage, event.kind) {
             (Stage::Disconnected, event::TIMEWAIT_EXIT) => {}
             (Stage::Disconnected, _) | (_, event::TIMEWAIT_EXIT) => return,
@@ -352,7 +363,7 @@ impl Switchboard {
     }
 
     fn listener(&self, call: &Call, qp_type: u8) -> Option<Handle> {
-        self.machine.gid_index(call.destination.ip())?;
+        self.platform.gid_index(call.destination.ip())?;
         let (handle, _) = self.endpoints.iter().find(|(_, endpoint)| {
             endpoint.listens_on(call.space, call.destination)
                 && [qp_type, ANY_QP_TYPE].contains(&endpoint.qp_type)

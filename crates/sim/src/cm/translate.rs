@@ -7,14 +7,17 @@ use bnxt_re::abi::rdma_cm::{ConnParam, Event, UDP_QKEY, UdParam, event, padded};
 use bnxt_re::abi::uverbs::AhAttr;
 use zerocopy::{Immutable, IntoBytes};
 
-use super::addressing::{Call, gid, service_id};
+use super::addressing::{Call, service_id};
 use super::connection::{MAX_RETRIES, Notice, RESPONSE_TIMEOUT};
-use super::describe::{self, ACK_DELAY, ACK_TIMEOUT, HOP_LIMIT, MTU, PARTITION_KEY};
-use super::endpoint::{Endpoint, Machine, errno, require};
+use super::describe::{self, ACK_TIMEOUT, HOP_LIMIT};
+use super::endpoint::{Endpoint, Platform, errno, require};
 use super::message::{
     Lookup, LookupReply, Message, PERMISSIVE_LID, RELIABLE_CONNECTION, Reply, Request,
     lookup_status,
 };
+use crate::gid;
+use crate::model::{ACK_DELAY, GUID, MTU_4096};
+use crate::wire::DEFAULT_PKEY;
 
 /// Retry counts have three bits.
 const MAX_RETRY_COUNT: u8 = 7;
@@ -25,17 +28,12 @@ pub fn private_data<const N: usize>(bytes: &[u8]) -> io::Result<[u8; N]> {
 }
 
 /// The request or lookup for `call`, but for the sender's ID.
-pub fn opening(
-    machine: &Machine,
-    endpoint: &Endpoint,
-    call: &Call,
-    param: &ConnParam,
-) -> io::Result<Message> {
+pub fn opening(endpoint: &Endpoint, call: &Call, param: &ConnParam) -> io::Result<Message> {
     let too_long = || errno(libc::EINVAL);
     if endpoint.qp_type == qp_type::UD {
         return Ok(Message::Lookup(Lookup {
             local_id: 0,
-            partition_key: PARTITION_KEY,
+            partition_key: DEFAULT_PKEY,
             service_id: call.service_id(),
             private_data: call.to_private_data().ok_or_else(too_long)?,
         }));
@@ -44,7 +42,7 @@ pub fn opening(
     Ok(Message::Request(Request {
         local_id: 0,
         service_id: call.service_id(),
-        guid: machine.guid,
+        guid: u64::from_be_bytes(GUID),
         qp_number: param.qp_num,
         responder_resources: param.responder_resources,
         initiator_depth: param.initiator_depth,
@@ -54,15 +52,15 @@ pub fn opening(
         starting_psn: endpoint.receive_psn,
         local_response_timeout: RESPONSE_TIMEOUT,
         retry_count: param.retry_count.min(MAX_RETRY_COUNT),
-        partition_key: PARTITION_KEY,
-        mtu: MTU,
+        partition_key: DEFAULT_PKEY,
+        mtu: MTU_4096,
         rnr_retry_count: param.rnr_retry_count.min(MAX_RETRY_COUNT),
         max_retries: MAX_RETRIES,
         srq: (param.srq != 0).into(),
         local_lid: PERMISSIVE_LID,
         remote_lid: PERMISSIVE_LID,
-        local_gid: gid(call.source.ip()).to_bits(),
-        remote_gid: gid(call.destination.ip()).to_bits(),
+        local_gid: gid::from_ip(call.source.ip()).to_bits(),
+        remote_gid: gid::from_ip(call.destination.ip()).to_bits(),
         flow_label: endpoint.flow_label(),
         traffic_class: endpoint.traffic_class,
         hop_limit: HOP_LIMIT,
@@ -71,7 +69,7 @@ pub fn opening(
     }))
 }
 
-pub fn reply(machine: &Machine, endpoint: &Endpoint, param: &ConnParam) -> io::Result<Reply> {
+pub fn reply(endpoint: &Endpoint, param: &ConnParam) -> io::Result<Reply> {
     Ok(Reply {
         qp_number: param.qp_num,
         starting_psn: endpoint.receive_psn,
@@ -81,7 +79,7 @@ pub fn reply(machine: &Machine, endpoint: &Endpoint, param: &ConnParam) -> io::R
         flow_control: (param.flow_control != 0).into(),
         rnr_retry_count: param.rnr_retry_count.min(MAX_RETRY_COUNT),
         srq: (param.srq != 0).into(),
-        guid: machine.guid,
+        guid: u64::from_be_bytes(GUID),
         private_data: private_data(param.private_data())?,
         ..Reply::default()
     })
@@ -154,7 +152,7 @@ pub fn request_event(call: &Call, request: Option<&Request>) -> Event {
 }
 
 /// The event for a notice about a connection that already has an ID.
-pub fn notice_event(machine: &Machine, endpoint: &Endpoint, notice: Notice) -> Event {
+pub fn notice_event(platform: &Platform, endpoint: &Endpoint, notice: Notice) -> Event {
     match notice {
         Notice::Replied(reply) => {
             let param = ConnParam {
@@ -172,7 +170,7 @@ pub fn notice_event(machine: &Machine, endpoint: &Endpoint, notice: Notice) -> E
             let (kind, way) = match reply.status {
                 lookup_status::SUCCESS => (
                     event::ESTABLISHED,
-                    describe::address_vector(machine, endpoint),
+                    describe::address_vector(platform, endpoint),
                 ),
                 _ => (event::UNREACHABLE, AhAttr::default()),
             };

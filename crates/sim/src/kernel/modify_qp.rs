@@ -5,10 +5,11 @@ use std::time::Duration;
 use bnxt_re::abi::uverbs::{ExModifyQp, ModifyQp, QpDest, QueryQpReply};
 
 use super::objects::Kind;
-use super::query::{MTU_4096, RATE_LIMITS};
+use super::query::RATE_LIMITS;
 use super::state_table::{self, Mask};
 use super::{EINVAL, EIO, EOPNOTSUPP, EPERM, Result, Session, require};
 use crate::memory::is_privileged;
+use crate::model::MTU_4096;
 use crate::model::{MAX_FETCHES, Model, PORT};
 use crate::nic::{Access, Qp, Service, State};
 use crate::transport::{Limits, ack_timeout};

@@ -8,9 +8,8 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::qp::TYPE_RC;
 use super::{EINVAL, ENODATA, Result, Session, require};
-use crate::model::{self, MAX_FETCHES, MAX_OBJECTS, Model, PORT};
+use crate::model::{self, ACK_DELAY, MAX_FETCHES, MAX_OBJECTS, MTU_4096, Model, PORT};
 
-pub const MTU_4096: u8 = 5;
 /// In kbit/s.
 pub const RATE_LIMITS: RangeInclusive<u32> = 1..=100_000_000;
 
@@ -19,7 +18,6 @@ const PAGE_SIZES: u64 = 0x7fff_f000;
 const DEVICE_CAPABILITIES: u32 = 0x0122_5d81;
 const PORT_CAPABILITIES: u32 = 0x041d_0000;
 const ATOMICS_GLOBAL: u32 = 2;
-const ACK_DELAY: u8 = 16;
 const VIRTUAL_LANES: u8 = 4;
 const WIDTH_4X: u8 = 2;
 const SPEED_25_GBIT: u8 = 32;

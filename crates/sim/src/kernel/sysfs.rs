@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::net::Ipv6Addr;
 
-use bnxt_re::abi::uverbs;
+use bnxt_re::abi::{rdma_cm, uverbs};
 
 use super::{Driver, EINVAL, ENOENT, Result};
 use crate::model::{DEVICE_NAME, FIRMWARE, GID_TABLE_LENGTH, GUID, PORT, VENDOR};
@@ -12,6 +12,7 @@ use crate::model::{DEVICE_NAME, FIRMWARE, GID_TABLE_LENGTH, GUID, PORT, VENDOR};
 /// The device's node in `/dev/infiniband`.
 pub const NODE: &str = "uverbs0";
 const DEVICE_NUMBER: &str = "231:192";
+const RDMA_CM_NUMBER: &str = "10:58";
 const DESCRIPTION: &str = "Broadcom NetXtreme-C/E RoCE Driver HCA (software adapter)";
 
 /// The contents of each file, by path.
@@ -24,6 +25,13 @@ impl Sysfs {
         sysfs.add(
             "class/infiniband_verbs",
             &[("abi_version", &uverbs::ABI_VERSION)],
+        );
+        sysfs.add(
+            "class/misc/rdma_cm",
+            &[
+                ("abi_version", &rdma_cm::ABI_VERSION),
+                ("dev", &RDMA_CM_NUMBER),
+            ],
         );
         if !driver.is_removed {
             let (verbs, device) = (

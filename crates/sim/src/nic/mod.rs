@@ -23,6 +23,7 @@ use std::time::{Duration, Instant};
 pub use cq::Cq;
 pub use cqe::Cqe;
 pub use keys::{Access, Region};
+pub use port::Port;
 pub use qp::{Qp, State};
 pub use receive_queue::{ReceiveQueue, Srq};
 pub use receiving::Source;
@@ -35,10 +36,9 @@ pub use toggle::Toggle;
 use crate::link::{Link, Receiver, Station, StationId};
 use crate::model::Model;
 use crate::wire::Packet;
-use port::Port;
 
 /// The QP of the general services, which has no rings here.
-const MANAGEMENT_QP: u32 = 1;
+pub const MANAGEMENT_QP: u32 = 1;
 /// Frames taken before any is answered. One acknowledgement then covers several.
 const BATCH: usize = 16;
 

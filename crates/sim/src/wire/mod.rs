@@ -19,7 +19,8 @@ pub const MAX_MTU: usize = 4096;
 const BTH_BYTES: usize = 12;
 const ICRC_BYTES: usize = 4;
 const PAYLOAD_ALIGNMENT: usize = 4;
-const DEFAULT_PKEY: u16 = 0xffff;
+/// The one partition of Ethernet.
+pub const DEFAULT_PKEY: u16 = 0xffff;
 const SOLICITED: u8 = 0x80;
 const MIGRATED: u8 = 0x40;
 const PAD_SHIFT: u8 = 4;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use bnxt_re::abi::rdma_cm::*;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::cm::{ChannelId, Machine, Management, UserMemory};
+use crate::cm::{ChannelId, Management, Platform, UserMemory};
 use crate::link::{Fabric, Link, StationId};
 use crate::services::Datagram;
 
@@ -70,9 +70,8 @@ pub fn processes<const N: usize>() -> [Process; N] {
         let station = Link::attach(&fabric, None).unwrap().station;
         let id = station.id();
         let addresses = ["192.0.2.1", "127.0.0.1", "::1"].map(|text| text.parse().unwrap());
-        let mut management = Management::new(Machine {
+        let mut management = Management::new(Platform {
             station,
-            guid: 1,
             addresses: addresses.into(),
             privileged: false,
         });

@@ -10,6 +10,7 @@ mod cm_file;
 mod controls;
 mod device;
 mod engine;
+mod environment;
 mod events;
 mod gid;
 mod host;
@@ -32,6 +33,8 @@ mod wire;
 pub use adapter::{Adapter, Builder};
 #[doc(hidden)]
 pub use controls::{Controls, Side, Trace};
+#[doc(hidden)]
+pub use environment::Environment;
 #[doc(hidden)]
 pub use log::Traced;
 pub use profile::Profile;

@@ -1,0 +1,110 @@
+//! Calls that take a path. Those into RDMA's parts of `/sys` and `/dev` go to the adapter's tree.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::io;
+use std::os::fd::{AsRawFd, IntoRawFd};
+
+use super::{Failure, interpose, to_c};
+use crate::descriptors::{self, Node, Object};
+use crate::process::Process;
+use crate::tree;
+
+type Path = *const c_char;
+type Pointer = *mut c_void;
+
+/// The path, if it is one that the adapter serves.
+unsafe fn served<'a>(path: Path) -> Option<&'a str> {
+    // SAFETY: a path is null or a C string.
+    let path = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) })?;
+    path.to_str().ok().filter(|path| tree::serves(path))
+}
+
+/// Calls `next` with the path, or with its place in the tree.
+unsafe fn redirect<T: Failure>(path: Path, next: impl FnOnce(Path) -> T) -> T {
+    // SAFETY: the caller passes a path.
+    match unsafe { served(path) } {
+        Some(path) => {
+            let place = Process::start().and_then(|process| process.tree.locate(path));
+            to_c(place.map(|place| next(place.as_ptr())))
+        }
+        None => next(path),
+    }
+}
+
+unsafe fn open_path(path: Path, flags: c_int, next: impl FnOnce(Path) -> c_int) -> c_int {
+    // SAFETY: the caller passes a path.
+    match unsafe { served(path) }.and_then(tree::node_name) {
+        Some(name) => to_c(open_node(name, flags)),
+        // SAFETY: likewise.
+        None => unsafe { redirect(path, next) },
+    }
+}
+
+/// The program gets a copy of the node's descriptor, so that `poll` and `O_NONBLOCK` just work.
+fn open_node(name: &str, flags: c_int) -> io::Result<c_int> {
+    let process = Process::start()?;
+    let number = process
+        .tree
+        .device_number(name)
+        .ok_or(io::ErrorKind::NotFound)?;
+    let file = process.host.open(name)?;
+    // Nothing of the adapter survives `exec`, so the copy is always closed then.
+    let fd = file.as_fd().try_clone_to_owned()?;
+    if flags & libc::O_NONBLOCK != 0 {
+        // SAFETY: no memory is passed.
+        unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_SETFL, libc::O_NONBLOCK) };
+    }
+    descriptors::insert(fd.as_raw_fd(), Object::Node(Node { file, number }).into())?;
+    Ok(fd.into_raw_fd())
+}
+
+unsafe extern "C" {
+    fn canonicalize_file_name(path: Path) -> *mut c_char;
+}
+
+interpose! {
+    fn open | open64 (path: Path, flags: c_int, mode: c_uint) -> c_int =
+        |next| open_path(path, flags, |path| next(path, flags, mode));
+    fn __open_2 | __open64_2 (path: Path, flags: c_int) -> c_int =
+        |next| open_path(path, flags, |path| next(path, flags));
+    fn openat | openat64 (at: c_int, path: Path, flags: c_int, mode: c_uint) -> c_int =
+        |next| open_path(path, flags, |path| next(at, path, flags, mode));
+    fn __openat_2 | __openat64_2 (at: c_int, path: Path, flags: c_int) -> c_int =
+        |next| open_path(path, flags, |path| next(at, path, flags));
+    fn fopen | fopen64 (path: Path, mode: Path) -> Pointer =
+        |next| redirect(path, |path| next(path, mode));
+
+    fn opendir(path: Path) -> Pointer = |next| redirect(path, |path| next(path));
+    fn chdir(path: Path) -> c_int = |next| redirect(path, |path| next(path));
+    fn scandir | scandir64 (path: Path, list: Pointer, filter: Pointer, order: Pointer) -> c_int =
+        |next| redirect(path, |path| next(path, list, filter, order));
+
+    fn stat | stat64 | lstat | lstat64 (path: Path, status: Pointer) -> c_int =
+        |next| redirect(path, |path| next(path, status));
+    fn __xstat | __xstat64 | __lxstat | __lxstat64
+        (version: c_int, path: Path, status: Pointer) -> c_int =
+        |next| redirect(path, |path| next(version, path, status));
+    fn fstatat | fstatat64 (at: c_int, path: Path, status: Pointer, flags: c_int) -> c_int =
+        |next| redirect(path, |path| next(at, path, status, flags));
+    fn __fxstatat | __fxstatat64
+        (version: c_int, at: c_int, path: Path, status: Pointer, flags: c_int) -> c_int =
+        |next| redirect(path, |path| next(version, at, path, status, flags));
+    fn statx(at: c_int, path: Path, flags: c_int, mask: c_uint, status: Pointer) -> c_int =
+        |next| redirect(path, |path| next(at, path, flags, mask, status));
+    fn getxattr | lgetxattr (path: Path, name: Path, value: Pointer, size: usize) -> isize =
+        |next| redirect(path, |path| next(path, name, value, size));
+
+    fn access | eaccess | euidaccess (path: Path, mode: c_int) -> c_int =
+        |next| redirect(path, |path| next(path, mode));
+    fn faccessat(at: c_int, path: Path, mode: c_int, flags: c_int) -> c_int =
+        |next| redirect(path, |path| next(at, path, mode, flags));
+
+    fn readlink(path: Path, target: Pointer, size: usize) -> isize =
+        |next| redirect(path, |path| next(path, target, size));
+    // `dlsym` may find the first version of `realpath`, which cannot allocate.
+    fn realpath(path: Path, result: *mut c_char) -> *mut c_char = |next| redirect(path, |path| {
+        if result.is_null() { canonicalize_file_name(path) } else { next(path, result) }
+    });
+    fn __realpath_chk(path: Path, result: Pointer, size: usize) -> Pointer =
+        |next| redirect(path, |path| next(path, result, size));
+}

@@ -1,0 +1,15 @@
+//! The shim that `bnxt-re run` preloads. It stands in for the C library's calls that reach the
+//! kernel's RDMA subsystem, and serves them from the software adapter.
+//!
+//! Every other call goes straight on to the C library, with no lock or allocation. The adapter
+//! starts only when a process first looks for an RDMA device.
+
+mod controls;
+mod descriptors;
+mod exports;
+mod interpose;
+mod netlink;
+mod process;
+#[cfg(target_arch = "x86_64")]
+mod trap;
+mod tree;

@@ -1,0 +1,129 @@
+//! `bnxt-re run`: sets up the environment, then becomes the program.
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path::{self, PathBuf};
+use std::process::{Command, ExitCode};
+use std::{env, io};
+
+use anyhow::{Context, Result, ensure};
+use bnxt_re_sim::link::{Capture, Fabric};
+use bnxt_re_sim::{Environment, Profile};
+use clap::ValueEnum;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use crate::libraries;
+
+/// The shell's statuses.
+const CANNOT_EXECUTE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+/// Run a program with a software adapter, bnxt_re0
+///
+/// It needs no root, kernel module or daemon. Programs that one user starts this way reach each
+/// other, and nothing is sent to the network.
+#[derive(clap::Args)]
+#[command(after_help = "Programs meet in a private directory, which BNXT_RE_DIR can move.")]
+pub struct Arguments {
+    /// The chip to model; a suffix names another kernel than Linux 6.12
+    #[arg(long, default_value = "p7", value_parser = chip())]
+    chip: Profile,
+
+    /// The provider that libibverbs loads
+    #[arg(long, value_enum, default_value_t = Provider::Rust)]
+    provider: Provider,
+
+    /// Lose this share of the packets sent, from 0 to 1
+    #[arg(long, value_name = "SHARE", default_value_t = 0.0, value_parser = share)]
+    loss: f64,
+
+    /// Decides which packets are lost
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+
+    /// Write the packets sent and received to a capture file
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
+
+    /// Say on standard error which request broke which rule
+    #[arg(long)]
+    explain: bool,
+
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Provider {
+    /// This project's
+    Rust,
+    /// rdma-core's, with its doorbell writes trapped
+    Stock,
+}
+
+fn chip() -> impl TypedValueParser<Value = Profile> {
+    PossibleValuesParser::new(Profile::ALL.iter().map(|profile| profile.name()))
+        .try_map(|name| Profile::from_name(&name).ok_or("no such chip"))
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    let share = text
+        .parse()
+        .ok()
+        .filter(|share| (0.0..=1.0).contains(share));
+    share.ok_or("it must be from 0 to 1, such as 0.01 for 1%")
+}
+
+/// Returns only if the program could not be started, so its status and signals are its own.
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    ensure!(
+        arguments.provider != Provider::Stock || cfg!(target_arch = "x86_64"),
+        "--provider stock needs x86-64, the only processor whose doorbell writes can be trapped"
+    );
+    // The program may change its working directory.
+    let environment = Environment {
+        directory: path::absolute(Environment::directory())?,
+        profile: arguments.chip,
+        loss: arguments.loss,
+        seed: arguments.seed,
+        pcap: arguments.pcap.map(path::absolute).transpose()?,
+        explain: arguments.explain,
+    };
+    let private = &environment.directory;
+    Fabric::shared(private).context("cannot use the meeting place (BNXT_RE_DIR moves it)")?;
+
+    let program = &arguments.command[0];
+    let mut command = Command::new(program);
+    command
+        .args(&arguments.command[1..])
+        .envs(environment.variables());
+    command.env("LD_PRELOAD", preloads(libraries::shim(private)?));
+    match arguments.provider {
+        Provider::Rust => command.env("RDMAV_DRIVERS", libraries::provider(private)?),
+        // Naming it makes it win even where ours is the system's default.
+        Provider::Stock => command.env("RDMAV_DRIVERS", "bnxt_re"),
+    };
+    if let Some(path) = &environment.pcap {
+        Capture::create(path).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+
+    let error = command.exec();
+    eprintln!("bnxt-re: cannot run {}: {error}", program.display());
+    let missing = error.kind() == io::ErrorKind::NotFound;
+    Ok(ExitCode::from(if missing {
+        NOT_FOUND
+    } else {
+        CANNOT_EXECUTE
+    }))
+}
+
+/// The user's own come first, since a sanitizer's runtime insists on that.
+fn preloads(shim: PathBuf) -> OsString {
+    let mut list = env::var_os("LD_PRELOAD").unwrap_or_default();
+    if !list.is_empty() {
+        list.push(":");
+    }
+    list.push(shim);
+    list
+}

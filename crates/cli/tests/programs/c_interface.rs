@@ -1,0 +1,138 @@
+//! Our own C programs, through libibverbs.
+
+use std::os::unix::process::ExitStatusExt;
+
+use crate::harness::{CHIPS, Provider, Running, Sandbox, Setup, is_full_run};
+
+fn run_everywhere(line: &str) {
+    let sandbox = Sandbox::with_c_program("scenarios");
+    for setup in Setup::matrix() {
+        sandbox.run(setup, line);
+    }
+}
+
+fn both_providers() -> impl Iterator<Item = Setup> {
+    Setup::matrix()
+        .into_iter()
+        .filter(|setup| setup.chip == "p7")
+}
+
+#[test]
+fn every_catalogued_fault_gives_its_right_result() {
+    let sandbox = Sandbox::with_c_program("catalogue");
+    for setup in Setup::matrix()
+        .into_iter()
+        .filter(|setup| !setup.provider.is_stock())
+    {
+        sandbox.run(setup, "./catalogue");
+    }
+}
+
+#[test]
+fn eight_million_datagrams_do_not_stall_p4() {
+    let sandbox = Sandbox::with_c_program("catalogue");
+    sandbox.run(
+        Provider::Ours.on("p4"),
+        "./catalogue slow_datagrams_never_stall_the_oldest_chip",
+    );
+}
+
+#[test]
+fn the_out_of_tree_drivers_abi_is_declined_in_words() {
+    let sandbox = Sandbox::new();
+    for abi in ["6", "7", "8"] {
+        let mut command = sandbox.command(Setup::DEFAULT, "ibv_devinfo");
+        let outcome =
+            Running::start(command.env("BNXT_RE_TEST_CONTROLS", format!("driver_abi={abi}")))
+                .finish();
+        assert!(
+            !outcome.status.success() && outcome.output.contains("out-of-tree"),
+            "{outcome}"
+        );
+    }
+}
+
+#[test]
+fn the_provider_asked_for_is_the_one_loaded() {
+    let sandbox = Sandbox::with_c_program("scenarios");
+    for setup in Setup::matrix() {
+        let library = sandbox.run(setup, "./scenarios provider");
+        let expected = if setup.provider.is_stock() {
+            "libbnxt_re-rdmav"
+        } else {
+            "libbnxt_re_rs"
+        };
+        assert!(library.contains(expected), "{setup:?}: {library}");
+        assert!(
+            !setup.provider.has_65() || library.contains("-rdmav65.so"),
+            "{setup:?}: {library}"
+        );
+    }
+}
+
+#[test]
+fn every_gid_carries_traffic() {
+    run_everywhere("./scenarios every_gid");
+}
+
+#[test]
+fn with_two_percent_loss_data_arrives_whole_once_and_in_order() {
+    let sandbox = Sandbox::with_c_program("scenarios");
+    let setups = if is_full_run() {
+        Setup::matrix()
+    } else {
+        CHIPS.map(|chip| Provider::Ours.on(chip)).into()
+    };
+    for (seed, setup) in setups.into_iter().enumerate() {
+        sandbox.run(
+            setup,
+            &format!("--loss 0.02 --seed {seed} ./scenarios stream"),
+        );
+    }
+}
+
+#[test]
+fn a_killed_peer_shows_as_retries_exceeded_and_leaves_no_harm() {
+    let sandbox = Sandbox::with_c_program("scenarios");
+    for setup in both_providers() {
+        sandbox.run(setup, "./scenarios killed_peer");
+        sandbox.run(setup, "./scenarios stream");
+    }
+}
+
+#[test]
+fn an_idle_adapter_never_runs() {
+    Sandbox::with_c_program("scenarios").run(Setup::DEFAULT, "./scenarios idle");
+}
+
+#[test]
+fn a_forked_child_gets_an_adapter_and_leaves_its_parents_alone() {
+    run_everywhere("./scenarios forked_child");
+}
+
+#[test]
+fn a_thread_can_be_cancelled_inside_the_shim() {
+    Sandbox::with_c_program("scenarios").run(Setup::DEFAULT, "./scenarios cancelled_thread");
+}
+
+#[test]
+fn a_programs_own_faults_still_reach_it() {
+    let sandbox = Sandbox::with_c_program("scenarios");
+    for setup in both_providers() {
+        let outcome = sandbox.start(setup, "./scenarios own_faults").finish();
+        assert!(
+            outcome.output == "recovered\n" && outcome.status.signal() == Some(libc::SIGSEGV),
+            "{outcome}"
+        );
+    }
+}
+
+#[test]
+fn broken_rules_are_explained_on_request() {
+    let sandbox = Sandbox::with_c_program("scenarios");
+    let output = sandbox.run(Setup::DEFAULT, "--explain ./scenarios broken_rules");
+    for words in ["QP", "key", "outside", "no receive", "overrun"] {
+        assert!(output.contains(words), "no word of {words:?} in: {output}");
+    }
+    assert_eq!(sandbox.run(Setup::DEFAULT, "./scenarios broken_rules"), "");
+}

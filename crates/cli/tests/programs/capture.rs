@@ -1,0 +1,75 @@
+//! `--pcap`, read by tshark.
+
+use crate::harness::{Running, Sandbox, Setup};
+
+const FIRST: u32 = 0;
+const MIDDLE: u32 = 1;
+const LAST: u32 = 2;
+const ACKNOWLEDGE: u32 = 17;
+const DATAGRAM: u32 = 100;
+
+/// Prints each packet's ICRC beside scapy's, which knows IPv4 only.
+const PRINT_ICRCS: &str = "
+from scapy.contrib.roce import BTH, IP
+from scapy.utils import rdpcap
+for packet in rdpcap('all'):
+    if IP in packet:
+        print('icrc', packet.original[-4:].hex(), packet[BTH].compute_icrc(b'').hex())
+";
+
+fn tshark(sandbox: &Sandbox, file: &str, options: &str) -> String {
+    let mut command = sandbox.plain("tshark");
+    command.args(["-n", "-r", file, "-o", "ip.check_checksum:TRUE"]);
+    Running::start(command.args(options.split_whitespace()))
+        .finish()
+        .success()
+}
+
+fn opcodes(sandbox: &Sandbox, file: &str) -> Vec<u32> {
+    let faults = tshark(sandbox, file, "-Y _ws.malformed||ip.checksum.status==0");
+    assert_eq!(faults, "");
+    let opcodes = tshark(sandbox, file, "-T fields -e infiniband.bth.opcode");
+    opcodes
+        .lines()
+        .map(|opcode| opcode.parse().expect("every packet has a BTH"))
+        .collect()
+}
+
+fn count(opcodes: &[u32], wanted: u32) -> usize {
+    opcodes.iter().filter(|&&opcode| opcode == wanted).count()
+}
+
+#[test]
+fn tshark_decodes_both_directions_as_roce_v2() {
+    let sandbox = Sandbox::new();
+    let program = "ibv_rc_pingpong -g 0 -n 3 -s 4000 -m 1024";
+    let lines = ["server", "client"].map(|side| format!("--pcap {side} {program}"));
+    sandbox.run_between([Setup::DEFAULT; 2], [&lines[0], &lines[1]]);
+    let opcodes = opcodes(&sandbox, "client");
+    // A stalled machine may add retransmissions.
+    for (opcode, least) in [(FIRST, 6), (MIDDLE, 12), (LAST, 6), (ACKNOWLEDGE, 6)] {
+        assert!(count(&opcodes, opcode) >= least, "{opcodes:?}");
+    }
+}
+
+#[test]
+fn the_icrc_is_what_scapy_computes() {
+    let sandbox = Sandbox::with_c_program("scenarios");
+    sandbox.run(Setup::DEFAULT, "--pcap all ./scenarios every_gid");
+    let opcodes = opcodes(&sandbox, "all");
+    assert_eq!(
+        count(&opcodes, DATAGRAM),
+        count(&opcodes, LAST),
+        "no packet is captured twice"
+    );
+    let outcome = Running::start(sandbox.plain("python3").args(["-c", PRINT_ICRCS])).finish();
+    let output = outcome.success();
+    let pairs: Vec<_> = output
+        .lines()
+        .filter_map(|line| line.strip_prefix("icrc ")?.split_once(' '))
+        .collect();
+    assert!(
+        pairs.len() >= 5 && pairs.iter().all(|(ours, theirs)| ours == theirs),
+        "{output}"
+    );
+}

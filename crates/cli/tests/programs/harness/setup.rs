@@ -1,0 +1,112 @@
+//! The axes of the matrix: chip, provider and release of rdma-core.
+
+use std::env;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+pub const CHIPS: [&str; 3] = ["p4", "p5", "p7"];
+
+pub fn is_full_run() -> bool {
+    env::var_os("BNXT_RE_TEST_ALL").is_some()
+}
+
+/// Where `scripts/install-deps` has put rdma-core 65.
+static NEWEST: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
+    let cache = env::home_dir().unwrap_or_default().join(".cache");
+    let parent = if super::is_root() {
+        Path::new("/opt")
+    } else {
+        &cache
+    };
+    let libraries = parent.join("bnxt-re-test/rdma-core-65/lib");
+    if libraries.exists() {
+        return Some(libraries);
+    }
+    assert!(
+        env::var_os("CI").is_none(),
+        "CI needs rdma-core 65: run scripts/install-deps"
+    );
+    // Not `eprintln!`, which the test runner would swallow.
+    _ = writeln!(
+        io::stderr(),
+        "note: rdma-core 65 is not installed, so the system's is used"
+    );
+    None
+});
+
+/// A provider, and the libibverbs that loads it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Provider {
+    Ours,
+    OursOn65,
+    /// The system's own.
+    Stock,
+    Stock65,
+}
+
+impl Provider {
+    pub const ALL: [Self; 4] = [Self::Ours, Self::OursOn65, Self::Stock, Self::Stock65];
+
+    pub fn on(self, chip: &'static str) -> Setup {
+        Setup {
+            chip,
+            provider: self,
+        }
+    }
+
+    pub fn is_stock(self) -> bool {
+        matches!(self, Self::Stock | Self::Stock65)
+    }
+
+    /// False also where 65 is wanted but not installed.
+    pub fn has_65(self) -> bool {
+        matches!(self, Self::OursOn65 | Self::Stock65) && NEWEST.is_some()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Setup {
+    pub chip: &'static str,
+    pub provider: Provider,
+}
+
+impl Setup {
+    pub const DEFAULT: Self = Self {
+        chip: "p7",
+        provider: Provider::Ours,
+    };
+
+    /// Every chip with every provider. The quick cut has each chip and each provider.
+    pub fn matrix() -> Vec<Self> {
+        use Provider::*;
+        let mut setups = if is_full_run() {
+            CHIPS
+                .into_iter()
+                .flat_map(|chip| Provider::ALL.map(|provider| provider.on(chip)))
+                .collect()
+        } else {
+            vec![
+                Ours.on("p4"),
+                OursOn65.on("p5"),
+                Ours.on("p7"),
+                Stock.on("p4"),
+                Stock65.on("p5"),
+                Stock65.on("p7"),
+            ]
+        };
+        setups.retain(|setup| cfg!(target_arch = "x86_64") || !setup.provider.is_stock());
+        setups
+    }
+
+    pub(super) fn apply(self, command: &mut Command) {
+        command.args(["--chip", self.chip]);
+        if self.provider.is_stock() {
+            command.args(["--provider", "stock"]);
+        }
+        if let Some(libraries) = NEWEST.as_ref().filter(|_| self.provider.has_65()) {
+            command.env("LD_LIBRARY_PATH", libraries);
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! Real programs under `bnxt-re run`.
+//!
+//! By default each test runs a quick cut. With `BNXT_RE_TEST_ALL` set it runs its full matrix.
+
+mod c_interface;
+mod capture;
+mod command;
+mod differential;
+mod harness;
+mod python_suite;
+mod utilities;

@@ -183,9 +183,9 @@ impl Controls<'_> {
         self.switch(|switches| switches.withhold_cut_off = withhold);
     }
 
-    /// Whether CQEs that already lie past an arm's index raise its event. At first they do.
+    /// Whether CQEs that already lie past an arm's index raise its event. At first none do.
     pub fn arm_fires_for_old_cqes(&self, fires: bool) {
-        self.switch(|switches| switches.arm_ignores_old_cqes = !fires);
+        self.switch(|switches| switches.arm_fires_for_old_cqes = fires);
     }
 
     /// Fills the doorbell FIFO. Above 250 every doorbell must wait; an alarm empties the FIFO.

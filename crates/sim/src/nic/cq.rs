@@ -168,7 +168,7 @@ impl Cq {
 
     fn arm(&mut self, armed: Armed, switches: &Switches) {
         self.armed = self.armed.max(armed);
-        if !switches.arm_ignores_old_cqes && self.unconsumed() > 0 {
+        if switches.arm_fires_for_old_cqes && self.unconsumed() > 0 {
             self.notify(self.since_solicited < self.unconsumed());
         }
     }

@@ -128,8 +128,9 @@ impl Shared {
 /// A device with its lock and its thread, which ends when this is dropped.
 pub struct Engine {
     shared: Arc<Shared>,
-    /// With the process that it runs in. A forked child has no such thread.
-    thread: Option<(JoinHandle<()>, u32)>,
+    thread: Option<JoinHandle<()>>,
+    /// The process that the thread runs in.
+    process: u32,
 }
 
 impl Engine {
@@ -156,7 +157,8 @@ impl Engine {
         })?;
         Ok(Self {
             shared,
-            thread: Some((thread, process::id())),
+            thread: Some(thread),
+            process: process::id(),
         })
     }
 
@@ -186,6 +188,11 @@ impl Engine {
         }
     }
 
+    /// Whether this is a forked child's copy.
+    pub fn is_inherited(&self) -> bool {
+        self.process != process::id()
+    }
+
     /// Makes the thread think again about how to sleep.
     pub fn wake(&self) {
         self.shared.station.wake();
@@ -194,8 +201,8 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        if let Some((thread, process)) = self.thread.take() {
-            if process != process::id() {
+        if let Some(thread) = self.thread.take() {
+            if self.is_inherited() {
                 return std::mem::forget(thread);
             }
             self.shared.state.lock().stopping = true;

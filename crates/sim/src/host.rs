@@ -12,9 +12,9 @@ use memmap2::MmapRaw;
 
 use crate::cm_file::CmFile;
 use crate::engine::Engine;
-use crate::kernel::NODE;
+use crate::kernel::{Errno, Kernel, NODE};
 use crate::memory::Caller;
-use crate::nic::ContextId;
+use crate::nic::{ContextId, Nic};
 use crate::page::Pages;
 
 /// A machine with one adapter in it.
@@ -81,32 +81,36 @@ struct VerbsFile {
     pages: Arc<Pages>,
 }
 
+impl VerbsFile {
+    /// A forked child is refused, as Linux refuses its writes. It shares the parent's pages,
+    /// event files and link, and must leave them alone.
+    fn call<T>(
+        &self,
+        call: impl FnOnce(&mut Kernel, &mut Nic) -> Result<T, Errno>,
+    ) -> io::Result<T> {
+        let engine = &self.machine.engine;
+        if engine.is_inherited() {
+            return Err(io::Error::from_raw_os_error(libc::EACCES));
+        }
+        Ok(engine.with(|device| call(&mut device.kernel, &mut device.nic))?)
+    }
+}
+
 impl DeviceFile for VerbsFile {
     unsafe fn write(&self, command: &[u8]) -> io::Result<()> {
         // SAFETY: our caller promises the same.
         let caller = unsafe { Caller::vouch() };
-        Ok(self.machine.engine.with(|device| {
-            device
-                .kernel
-                .write(self.context, &mut device.nic, caller, command)
-        })?)
+        self.call(|kernel, nic| kernel.write(self.context, nic, caller, command))
     }
 
     unsafe fn ioctl(&self, request: &mut [u8]) -> io::Result<()> {
         // SAFETY: our caller promises the same.
         let caller = unsafe { Caller::vouch() };
-        Ok(self.machine.engine.with(|device| {
-            device
-                .kernel
-                .ioctl(self.context, &mut device.nic, caller, request)
-        })?)
+        self.call(|kernel, nic| kernel.ioctl(self.context, nic, caller, request))
     }
 
     fn map(&self, offset: u64, length: usize, writable: bool) -> io::Result<MmapRaw> {
-        Ok(self
-            .machine
-            .engine
-            .with(|device| device.kernel.map(self.context, offset, length, writable))?)
+        self.call(|kernel, _| kernel.map(self.context, offset, length, writable))
     }
 
     fn doorbell_callback(&self) -> Option<Box<dyn DoorbellCallback>> {
@@ -122,8 +126,9 @@ impl AsFd for VerbsFile {
 
 impl Drop for VerbsFile {
     fn drop(&mut self) {
-        self.machine
-            .engine
-            .with(|device| device.kernel.close(self.context, &mut device.nic));
+        _ = self.call(|kernel, nic| {
+            kernel.close(self.context, nic);
+            Ok(())
+        });
     }
 }

@@ -73,11 +73,11 @@ fn an_absurd_cq_is_refused_before_anything_is_pinned() {
 fn destroying_a_cq_withdraws_its_unread_events_and_no_others() {
     let (ring, mut driver) = (Memory::new(), Driver::new(Profile::P5, RC));
     let raise = |driver: &Driver| {
+        driver.ring(ARM, driver.cq.1.cq_id, 0);
         driver
             .adapter
             .controls()
             .inject_cqe(driver.qp.qpn, Side::Send, [0; 32]);
-        driver.ring(ARM, driver.cq.1.cq_id, 0);
     };
     raise(&driver);
     let (first_cq, first_qp) = (driver.cq.0.cq_handle, driver.qp.qp_handle);
@@ -148,4 +148,29 @@ fn only_the_chosen_call_fails() {
     driver.adapter.controls().fail_nth_call(2, libc::ENOMEM);
     let outcomes = [(); 3].map(|()| driver.register(driver.data.address(), 0).err());
     assert_eq!(outcomes, [None, Some(libc::ENOMEM), None]);
+}
+
+#[test]
+#[expect(unsafe_code, reason = "forks")]
+fn a_forked_child_that_closes_the_node_leaves_the_parents_qp_alone() {
+    let driver = Driver::new(Profile::P5, RC);
+    // SAFETY: the child takes no lock that another thread may hold, and ends without unwinding.
+    let status = unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            let refused = driver
+                .node
+                .0
+                .write(&[])
+                .is_err_and(|error| error.raw_os_error() == Some(libc::EACCES));
+            drop(driver.node);
+            libc::_exit((!refused).into());
+        }
+        let mut status = -1;
+        libc::waitpid(child, &raw mut status, 0);
+        status
+    };
+    driver.place(0, &driver.write_wqe(5, driver.key), 0..1);
+    driver.ring_send(1);
+    assert_eq!((status, driver.cqes()), (0, vec![(0, 0, 1)]));
 }

@@ -6,6 +6,7 @@
 
 mod files;
 mod paths;
+mod polling;
 mod sockets;
 
 use std::ffi::{CStr, c_int, c_void};

@@ -249,3 +249,74 @@ pub fn pieces(
         piece
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    const PD: u32 = 1;
+
+    fn cycle(keys: &mut Keys) -> u32 {
+        let region = Region {
+            pd: PD,
+            iova: 0,
+            memory: Span::default(),
+            access: Access::all(),
+            mapping: None,
+        };
+        let key = keys.insert(region).unwrap();
+        keys.remove(key);
+        key
+    }
+
+    #[test]
+    fn a_freed_index_stays_unused_and_every_tag_has_its_turn() {
+        let mut keys = Keys::default();
+        let used: Vec<_> = (0..100_000).map(|_| cycle(&mut keys)).collect();
+        let distinct = |part: fn(&u32) -> u32| used.iter().map(part).collect::<BTreeSet<_>>().len();
+        assert_eq!(distinct(|key| key >> TAG_BITS), used.len());
+        assert_eq!(distinct(|key| key % (1 << TAG_BITS)), 1 << TAG_BITS);
+    }
+
+    #[test]
+    fn an_index_has_another_tag_on_its_next_lap() {
+        let mut keys = Keys::default();
+        let first = cycle(&mut keys);
+        let again = (0..INDICES.len())
+            .map_while(|_| keys.fresh_key())
+            .last()
+            .unwrap();
+        assert_eq!(again >> TAG_BITS, first >> TAG_BITS);
+        assert_ne!(again, first);
+    }
+
+    #[test]
+    fn a_switch_gives_the_same_key_at_once() {
+        let mut keys = Keys {
+            reuse_at_once: true,
+            ..Keys::default()
+        };
+        assert_eq!(cycle(&mut keys), cycle(&mut keys));
+    }
+
+    #[test]
+    fn pieces_cross_buffers_and_skip_empty_ones() {
+        let buffer = |address, length| Remote {
+            address,
+            key: 0,
+            length,
+        };
+        let list = [
+            buffer(100, 10),
+            buffer(0, 0),
+            buffer(200, 10),
+            buffer(300, 10),
+        ];
+        let found: Vec<_> = pieces(list.into_iter(), 8, 5)
+            .filter(|piece| piece.length > 0)
+            .collect();
+        assert_eq!(found, [buffer(108, 2), buffer(200, 3)]);
+    }
+}

@@ -1,6 +1,53 @@
-//! A user-space RDMA provider for Broadcom bnxt_re adapters.
+//! A user-space RDMA provider for Broadcom bnxt_re adapters. It talks to the kernel itself, with
+//! no libibverbs.
+//!
+//! Start from [`Device::list`], or from the software adapter in the crate `bnxt-re-sim`.
+//!
+//! # Two layers on one ring
+//!
+//! In the safe layer a [`Buffer`] moves into its queue, and comes back with its [`Completion`].
+//! Memory that peers may reach is an [`ExposedMemory`], which never yields a slice. The raw layer
+//! (`post_raw`, [`Sge`], [`MemoryRegion`]) is `unsafe` and takes any registered memory. Both can
+//! be used on the same queue.
+//!
+//! # Threads
+//!
+//! [`SendQueue`], [`RecvQueue`] and [`CompletionQueue`] each have one owner and take no lock, and
+//! each may live on its own thread. All else can be shared.
 
+#[cfg(not(all(
+    target_os = "linux",
+    target_endian = "little",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+compile_error!("bnxt-re has device barriers for Linux on x86-64 and little-endian arm64 only");
+
+// The hidden modules serve the other crates of this workspace, and may change in any release.
 #[doc(hidden)]
 pub mod abi;
 #[doc(hidden)]
+pub mod cq;
+mod error;
+#[doc(hidden)]
 pub mod kernel;
+#[doc(hidden)]
+pub mod queue;
+#[doc(hidden)]
+pub mod resource;
+mod verbs;
+#[doc(hidden)]
+pub mod wqe;
+
+#[doc(inline)]
+pub use self::{
+    abi::access::Access,
+    abi::capabilities::{Chip, WqeMode},
+    abi::outcome::{Opcode, Status},
+    abi::qp_state::{Mtu, QpState},
+    error::{Error, Refused, Result},
+    kernel::discovery::GidEntry,
+    queue::size::{Limits, QpCapacity},
+    verbs::*,
+    wqe::operation::Remote,
+    wqe::payload::Sge,
+};

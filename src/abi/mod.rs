@@ -3,7 +3,12 @@
 #[macro_use]
 mod layout;
 
+pub mod access;
+pub mod capabilities;
 pub mod driver;
+pub mod hardware;
 pub mod ioctl;
+pub mod outcome;
+pub mod qp_state;
 pub mod rdma_cm;
 pub mod uverbs;

@@ -36,6 +36,24 @@ pub mod command {
     pub const EX_DESTROY_FLOW: u32 = EXTENDED | 51;
 }
 
+/// Values of [`AsyncEvent::event_type`].
+pub mod event {
+    pub const CQ_ERROR: u32 = 0;
+    pub const QP_FATAL: u32 = 1;
+    pub const QP_REQUEST_ERROR: u32 = 2;
+    pub const QP_ACCESS_ERROR: u32 = 3;
+    pub const COMMUNICATION_ESTABLISHED: u32 = 4;
+    pub const SQ_DRAINED: u32 = 5;
+    pub const PATH_MIGRATION_ERROR: u32 = 7;
+    pub const DEVICE_FATAL: u32 = 8;
+    pub const PORT_ACTIVE: u32 = 9;
+    pub const PORT_ERROR: u32 = 10;
+    pub const SRQ_ERROR: u32 = 14;
+    pub const SRQ_LIMIT_REACHED: u32 = 15;
+    pub const LAST_WQE_REACHED: u32 = 16;
+    pub const GID_CHANGE: u32 = 18;
+}
+
 /// The bit of [`ModifySrq::attr_mask`] that sets the limit.
 pub const SRQ_LIMIT: u32 = 2;
 
@@ -448,5 +466,24 @@ layout! {
     struct Flow: 8 {
         0 comp_mask: u32,
         4 flow_handle: u32,
+    }
+}
+
+impl From<QpDest> for AhAttr {
+    fn from(dest: QpDest) -> Self {
+        Self {
+            dgid: dest.dgid,
+            flow_label: dest.flow_label,
+            sgid_index: dest.sgid_index,
+            hop_limit: dest.hop_limit,
+            traffic_class: dest.traffic_class,
+            dlid: dest.dlid,
+            sl: dest.sl,
+            src_path_bits: dest.src_path_bits,
+            static_rate: dest.static_rate,
+            is_global: dest.is_global,
+            port_num: dest.port_num,
+            ..Self::default()
+        }
     }
 }

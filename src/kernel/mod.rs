@@ -1,3 +1,11 @@
 //! Device discovery and commands to `/dev/infiniband`.
 
 pub mod boundary;
+mod call;
+pub mod commands;
+pub mod discovery;
+pub mod events;
+pub mod linux;
+pub mod object;
+pub mod pages;
+pub mod uverbs;

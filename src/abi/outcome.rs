@@ -1,0 +1,117 @@
+//! What a completion says, numbered as verbs numbers it.
+
+use std::fmt;
+
+/// What a completed request was.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+#[repr(u8)]
+pub enum Opcode {
+    /// A send of any kind.
+    #[default]
+    Send = 0,
+    /// An RDMA write.
+    Write = 1,
+    /// An RDMA read.
+    Read = 2,
+    /// An atomic compare and swap.
+    CompareSwap = 3,
+    /// An atomic fetch and add.
+    FetchAdd = 4,
+    /// A receive.
+    Receive = 128,
+    /// A receive that a write with an immediate used up. Its buffer got no data.
+    ReceiveWrite = 129,
+}
+
+/// How a request ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[repr(u8)]
+pub enum Status {
+    /// It succeeded.
+    Success = 0,
+    /// The message did not fit the receive buffer, or was too long to send.
+    LocalLength = 1,
+    /// The adapter found the request inconsistent with the QP.
+    LocalOperation = 2,
+    /// A local buffer's key, bounds or access rights were wrong.
+    LocalProtection = 4,
+    /// The QP failed or was reset before the request was done.
+    Flushed = 5,
+    /// A key could not be bound or invalidated.
+    MemoryOperation = 6,
+    /// The peer sent a response that made no sense.
+    BadResponse = 7,
+    /// A write with an immediate was aimed at memory that it may not touch.
+    LocalAccess = 8,
+    /// The responder found the request invalid, or too long for its buffer.
+    RemoteInvalidRequest = 9,
+    /// The remote key, bounds or access rights were wrong.
+    RemoteAccess = 10,
+    /// The responder failed for a reason of its own.
+    RemoteOperation = 11,
+    /// The peer did not answer.
+    RetryExceeded = 12,
+    /// The peer had no receive posted.
+    RnrRetryExceeded = 13,
+    /// Some other error.
+    General = 21,
+}
+
+impl Status {
+    pub(crate) fn of_send(status: u8) -> Self {
+        match status {
+            0 => Self::Success,
+            1 => Self::BadResponse,
+            2 => Self::LocalLength,
+            3 => Self::LocalOperation,
+            4 => Self::LocalProtection,
+            5 => Self::MemoryOperation,
+            6 => Self::RemoteInvalidRequest,
+            7 => Self::RemoteAccess,
+            8 => Self::RemoteOperation,
+            9 => Self::RnrRetryExceeded,
+            10 => Self::RetryExceeded,
+            11 => Self::Flushed,
+            _ => Self::General,
+        }
+    }
+
+    pub(crate) fn of_receive(status: u8) -> Self {
+        match status {
+            0 => Self::Success,
+            1 => Self::LocalAccess,
+            2 => Self::LocalLength,
+            3 => Self::LocalProtection,
+            4 => Self::LocalOperation,
+            5 => Self::MemoryOperation,
+            6 => Self::RemoteInvalidRequest,
+            7 | 8 => Self::Flushed,
+            _ => Self::General,
+        }
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Success => "success",
+            Self::LocalLength => "the message is too long for the buffer or the QP",
+            Self::LocalOperation => "the request does not suit the QP",
+            Self::LocalProtection => "a local buffer's key, bounds or access rights are wrong",
+            Self::Flushed => "flushed, because the QP failed or was reset",
+            Self::MemoryOperation => "a key could not be bound or invalidated",
+            Self::BadResponse => "the peer's response makes no sense",
+            Self::LocalAccess => "the peer wrote to memory that it may not touch",
+            Self::RemoteInvalidRequest => "the responder found the request invalid or too long",
+            Self::RemoteAccess => "the remote key, bounds or access rights are wrong",
+            Self::RemoteOperation => "the responder could not carry out the request",
+            Self::RetryExceeded => "the peer does not answer; check its QP number, GID and state",
+            Self::RnrRetryExceeded => "the peer has no receive posted",
+            Self::General => "the adapter reports an unknown error",
+        })
+    }
+}
+
+impl std::error::Error for Status {}

@@ -1,0 +1,202 @@
+//! The thorough poll, which handles any CQE and everything that is not a CQE.
+
+use super::Poller;
+use crate::abi::hardware::{Cqe, NO_INDEX, RECEIVE_LENGTH_ERROR, cqe_type};
+use crate::abi::outcome::Status;
+use crate::cq::link::{Handle, SendLink};
+use crate::cq::mailbox::attention;
+use crate::cq::retired::Retired;
+use crate::error::{Error, Result};
+use crate::queue::shadow::Held;
+
+/// What one look at a CQE gave.
+struct Step<T> {
+    retired: Option<Retired<T>>,
+    /// The CQE has no more to give.
+    spent: bool,
+}
+
+impl<T> Step<T> {
+    fn last(retired: Option<Retired<T>>) -> Self {
+        Self {
+            retired,
+            spent: true,
+        }
+    }
+}
+
+fn bad_cqe(cqe: &Cqe, fault: std::fmt::Arguments<'_>) -> Error {
+    Error::device(
+        "poll_cq",
+        format!("dropped a CQE of type {}, as {fault}", cqe.cqe_type()),
+    )
+}
+
+impl<T: Held> Poller<T> {
+    /// As [`poll`](Self::poll), for any state of affairs.
+    #[cold]
+    #[inline(never)]
+    pub fn poll_thoroughly(&mut self) -> Result<Option<Retired<T>>> {
+        let mut may_idle = true;
+        loop {
+            if self.mailbox.attention() & attention::MAIL != 0 {
+                self.read_mail();
+            }
+            if let Some(cqe) = self.carried.front().copied().or_else(|| self.ring.peek()) {
+                match self.consume(&cqe)? {
+                    None => continue,
+                    retired => return Ok(retired),
+                }
+            }
+            if self.stop_failing() {
+                continue;
+            }
+            // The ring was empty after these QPs had stopped, so no CQE of theirs is to come.
+            if let Some(flushed) = self.flush_one() {
+                return Ok(Some(flushed));
+            }
+            match &self.doorbells.callback {
+                Some(adapter) if std::mem::take(&mut may_idle) => adapter.idle(),
+                _ => return Ok(None),
+            }
+        }
+    }
+
+    /// Takes one completion from the oldest CQE, and steps over that once it is spent or bad.
+    fn consume(&mut self, cqe: &Cqe) -> Result<Option<Retired<T>>> {
+        if cqe.cqe_type() == cqe_type::CUT_OFF && self.resizing_to.is_some() {
+            self.finish_resize(cqe);
+            return Ok(None);
+        }
+        let handle = Handle(cqe.body[cqe.handle_word()]);
+        // A new QP's first CQE can overtake the flag. Mail may scrub the CQE, so look again.
+        if handle.0 != Cqe::SCRUBBED && self.owner(handle).is_none() && self.read_mail() {
+            return Ok(None);
+        }
+        let step = self.decode(cqe, handle);
+        if step.as_ref().is_ok_and(|step| !step.spent) {
+            return step.map(|step| step.retired);
+        }
+        match self.carried.pop_front() {
+            Some(_) => self
+                .mailbox
+                .set(attention::CARRIED, !self.carried.is_empty()),
+            None => self.ring.advance(),
+        }
+        step.map(|step| step.retired)
+    }
+
+    fn decode(&mut self, cqe: &Cqe, handle: Handle) -> Result<Step<T>> {
+        let unknown = || {
+            bad_cqe(
+                cqe,
+                format_args!("its handle {:#x} is of no QP here", handle.0),
+            )
+        };
+        match cqe.cqe_type() {
+            cqe_type::CUT_OFF => Err(bad_cqe(cqe, format_args!("no resize is under way"))),
+            cqe_type::SEND..=cqe_type::RECEIVE_RAW | cqe_type::TERMINAL
+                if handle.0 == Cqe::SCRUBBED =>
+            {
+                Ok(Step::last(None))
+            }
+            cqe_type::SEND => {
+                let link = self
+                    .sends
+                    .find(handle.send_seat(), handle)
+                    .ok_or_else(unknown)?;
+                let step = decode_send(link, cqe);
+                if cqe.status() != 0 {
+                    self.note_failing(handle);
+                }
+                step
+            }
+            cqe_type::RECEIVE_RC..=cqe_type::RECEIVE_RAW => self
+                .decode_receive(cqe, handle)
+                .unwrap_or_else(|| Err(unknown())),
+            cqe_type::TERMINAL => self
+                .decode_terminal(cqe, handle)
+                .unwrap_or_else(|| Err(unknown())),
+            _ => Err(bad_cqe(cqe, format_args!("that type is unknown"))),
+        }
+    }
+
+    fn decode_receive(&mut self, cqe: &Cqe, handle: Handle) -> Option<Result<Step<T>>> {
+        let link = self.receives.find(handle.recv_seat(), handle)?;
+        if link.flushing {
+            return Some(Ok(Step::last(None)));
+        }
+        let (retired, qp) = (link.queue.retire(cqe, link.qp_number), link.qp_number);
+        let status = cqe.status();
+        let survivable = cqe.cqe_type() != cqe_type::RECEIVE_RC && status == RECEIVE_LENGTH_ERROR;
+        if status != 0 && !survivable {
+            self.note_failing(handle);
+        }
+        Some(match retired {
+            None => Err(bad_cqe(
+                cqe,
+                format_args!("QP {qp} awaits no receive with tag {}", cqe.tag()),
+            )),
+            Some(retired) if status == 0 => Ok(Step::last(Some(retired))),
+            Some(retired) => Ok(Step::last(Some(
+                retired.failed(Status::of_receive(status), status),
+            ))),
+        })
+    }
+
+    /// The sends before a terminal CQE's index have succeeded. The rest are left to the flush.
+    fn decode_terminal(&mut self, cqe: &Cqe, handle: Handle) -> Option<Result<Step<T>>> {
+        let owner = self.owner(handle)?;
+        if let Some(link) = self.sends.find(handle.send_seat(), handle)
+            && !(link.flushing || link.failed)
+            && cqe.send_index() != NO_INDEX
+            && let Some(count @ 1..) = link.queue.before(cqe.send_index())
+        {
+            // SAFETY: `before` has seen that many outstanding.
+            let (retired, _) = unsafe { link.queue.retire_sends(count, link.qp_number) };
+            return Some(Ok(Step {
+                retired,
+                spent: false,
+            }));
+        }
+        if let Some(owner) = owner.upgrade() {
+            owner.stopped();
+        }
+        Some(Ok(Step::last(None)))
+    }
+}
+
+fn decode_send<T: Held>(link: &mut SendLink<T>, cqe: &Cqe) -> Result<Step<T>> {
+    if link.flushing {
+        return Ok(Step::last(None));
+    }
+    let (status, qp) = (cqe.status(), link.qp_number);
+    let count = match status {
+        0 => link
+            .queue
+            .before(cqe.send_index())
+            .filter(|&count| count > 0),
+        _ => link.through_failure(cqe),
+    };
+    let Some(count) = count else {
+        return Err(bad_cqe(
+            cqe,
+            format_args!("QP {qp} has no send at index {}", cqe.send_index()),
+        ));
+    };
+    // Only the last request of an error CQE has failed.
+    let good = count - u32::from(status != 0);
+    if good == 0 {
+        link.failed = true;
+        let failed = link.queue.retire_oldest(qp);
+        return Ok(Step::last(
+            failed.map(|it| it.failed(Status::of_send(status), status)),
+        ));
+    }
+    // SAFETY: at least `count` are outstanding.
+    let (retired, left) = unsafe { link.queue.retire_sends(good, qp) };
+    Ok(Step {
+        retired,
+        spent: left == 0 && status == 0,
+    })
+}

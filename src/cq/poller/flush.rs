@@ -1,0 +1,158 @@
+//! QPs that come and go: attaching, flushing, and purging on reset and destroy.
+//!
+//! A request is flushed only when the device has provably stopped with its QP, which a terminal
+//! CQE or the kernel shows, and the ring has been seen empty after that.
+
+use std::collections::VecDeque;
+use std::sync::Weak;
+
+use super::Poller;
+use crate::abi::hardware::{Cqe, cqe_type};
+use crate::cq::link::{Handle, Receives};
+use crate::cq::mailbox::{Mail, attention};
+use crate::cq::retired::Retired;
+use crate::cq::ring::CqRing;
+use crate::queue::owner::Owner;
+use crate::queue::shadow::Held;
+
+impl<T: Held> Poller<T> {
+    /// Returns whether there was any.
+    pub(super) fn read_mail(&mut self) -> bool {
+        let mail = self.mailbox.collect();
+        let any = !mail.is_empty();
+        for letter in mail {
+            match letter {
+                Mail::AttachSends(link) => self.sends.insert(link.handle.send_seat(), link),
+                Mail::AttachReceives(link) => self.receives.insert(link.handle.recv_seat(), link),
+                Mail::Stopped(handle) => {
+                    self.stopped.push(handle);
+                    self.mailbox.set(attention::FAILED, true);
+                }
+                Mail::Detach(handle) => {
+                    drop(self.purge_known(handle));
+                    self.sends.remove(handle.send_seat(), handle);
+                    self.receives.remove(handle.recv_seat(), handle);
+                }
+            }
+        }
+        any
+    }
+
+    /// Catches up with QPs that have been dropped, which frees what they held.
+    pub fn tidy(&mut self) {
+        self.read_mail();
+    }
+
+    pub(super) fn owner(&mut self, handle: Handle) -> Option<Weak<dyn Owner>> {
+        let sender = self
+            .sends
+            .find(handle.send_seat(), handle)
+            .map(|link| &link.owner);
+        sender
+            .or_else(|| Some(&self.receives.find(handle.recv_seat(), handle)?.owner))
+            .cloned()
+    }
+
+    pub(super) fn note_failing(&mut self, handle: Handle) {
+        if self.failing.last() != Some(&handle) {
+            self.failing.push(handle);
+        }
+        self.mailbox.set(attention::FAILED, true);
+    }
+
+    /// With the ring empty, no terminal CQE is in sight: asks the kernel to stop the QPs that have
+    /// failed. Returns whether there were any.
+    pub(super) fn stop_failing(&mut self) -> bool {
+        let failing = std::mem::take(&mut self.failing);
+        for &handle in &failing {
+            if let Some(owner) = self.owner(handle).and_then(|owner| owner.upgrade()) {
+                owner.stop();
+            }
+        }
+        !failing.is_empty()
+    }
+
+    /// Flushes the oldest request of a stopped QP. An SRQ's receives are not the QP's to flush.
+    pub(super) fn flush_one(&mut self) -> Option<Retired<T>> {
+        let Self {
+            stopped,
+            sends,
+            receives,
+            ..
+        } = self;
+        let mut oldest_of = |handle: Handle| {
+            let send = sends.find(handle.send_seat(), handle).and_then(|link| {
+                link.flushing = true;
+                link.queue.retire_oldest(link.qp_number)
+            });
+            send.or_else(|| {
+                let link = receives.find(handle.recv_seat(), handle)?;
+                let Receives::Own(queue) = &mut link.queue else {
+                    return None;
+                };
+                link.flushing = true;
+                queue.retire_oldest(link.qp_number)
+            })
+        };
+        let (at, retired) = stopped
+            .iter()
+            .enumerate()
+            .rev()
+            .find_map(|(at, qp)| Some((at, oldest_of(*qp)?)))?;
+        // The next call starts with this QP, and not with the empty ones that were passed over.
+        stopped.rotate_left(at + 1);
+        Some(retired.flushed())
+    }
+
+    /// Forgets a QP's past, once the kernel has reset or destroyed it, at a cost that goes by the
+    /// CQEs waiting. Returns its outstanding requests as flushed.
+    pub fn purge(&mut self, handle: Handle) -> Vec<Retired<T>> {
+        self.read_mail();
+        self.purge_known(handle)
+    }
+
+    fn purge_known(&mut self, handle: Handle) -> Vec<Retired<T>> {
+        let mut outstanding = Vec::new();
+        if let Some(link) = self.sends.find(handle.send_seat(), handle) {
+            link.queue.drain(link.qp_number, &mut outstanding);
+            (link.flushing, link.failed) = (false, false);
+        }
+        let mut shared = None;
+        if let Some(link) = self.receives.find(handle.recv_seat(), handle) {
+            link.flushing = false;
+            match &mut link.queue {
+                Receives::Own(queue) => queue.drain(link.qp_number, &mut outstanding),
+                Receives::Shared(_) => shared = Some(link),
+            }
+        }
+        scrub(&mut self.carried, &mut self.ring, |cqe| {
+            let ours =
+                cqe.cqe_type() != cqe_type::CUT_OFF && cqe.body[cqe.handle_word()] == handle.0;
+            if let Some(link) = shared.as_mut().filter(|_| ours && cqe.is_receive()) {
+                outstanding.extend(link.queue.retire(cqe, link.qp_number).map(Retired::flushed));
+            }
+            ours
+        });
+        self.failing.retain(|other| *other != handle);
+        self.stopped.retain(|other| *other != handle);
+        self.mailbox.set(
+            attention::FAILED,
+            !(self.failing.is_empty() && self.stopped.is_empty()),
+        );
+        outstanding
+    }
+}
+
+/// As [`CqRing::scrub`], for the carried CQEs and then the ring.
+pub(super) fn scrub(
+    carried: &mut VecDeque<Cqe>,
+    ring: &mut CqRing,
+    mut visit: impl FnMut(&Cqe) -> bool,
+) {
+    for cqe in carried {
+        if visit(cqe) {
+            cqe.body[cqe.handle_word()] = Cqe::SCRUBBED;
+        }
+    }
+    ring.scrub(visit);
+}

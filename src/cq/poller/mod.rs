@@ -1,0 +1,162 @@
+//! The poller: the only consumer of a CQ's ring and of the shadow queues that complete on it.
+//!
+//! This file is the common case, a good CQE. The rest is out of line.
+#![expect(unsafe_code, reason = "retires from the shadow queue")]
+
+mod exceptions;
+mod flush;
+mod resize;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::link::{Handle, InOrder, Receives, Table};
+use super::mailbox::{Mailbox, attention};
+use super::retired::Retired;
+use super::ring::{CqRing, Place};
+use crate::abi::hardware::{Cqe, DoorbellType, cqe_type};
+use crate::error::Result;
+use crate::kernel::pages::TogglePage;
+use crate::queue::doorbell::DoorbellPage;
+use crate::queue::shadow::Held;
+use crate::queue::size::CqSize;
+pub use resize::Backing;
+
+pub struct Poller<T> {
+    ring: CqRing,
+    sends: Table<InOrder<T>>,
+    receives: Table<Receives<T>>,
+    mailbox: Arc<Mailbox<T>>,
+    /// CQEs that were waiting in the old ring at a resize.
+    carried: VecDeque<Cqe>,
+    /// The size of the ring that the device moves to at its cut-off CQE.
+    resizing_to: Option<CqSize>,
+    /// QPs that gave an error CQE, and that the device may not have stopped yet.
+    failing: Vec<Handle>,
+    /// QPs that the device has stopped. They stay here, since they can still be posted to.
+    stopped: Vec<Handle>,
+    toggle_page: Option<TogglePage>,
+    doorbells: Arc<DoorbellPage>,
+    backing: Arc<Backing>,
+}
+
+impl<T: Held> Poller<T> {
+    /// `ring` must be the current one of `backing`.
+    pub(crate) fn new(
+        ring: CqRing,
+        backing: Arc<Backing>,
+        toggle_page: Option<TogglePage>,
+        doorbells: Arc<DoorbellPage>,
+    ) -> Self {
+        let attention = if doorbells.callback.is_some() {
+            attention::SOFTWARE
+        } else {
+            0
+        };
+        Self {
+            ring,
+            sends: Table::default(),
+            receives: Table::default(),
+            mailbox: Arc::new(Mailbox::new(attention)),
+            carried: VecDeque::new(),
+            resizing_to: None,
+            failing: Vec::new(),
+            stopped: Vec::new(),
+            toggle_page,
+            doorbells,
+            backing,
+        }
+    }
+
+    pub fn mailbox(&self) -> &Arc<Mailbox<T>> {
+        &self.mailbox
+    }
+
+    /// How many completions it holds.
+    pub fn depth(&self) -> u32 {
+        self.ring.size().depth
+    }
+
+    /// Where the next CQE will appear. Every ring stays mapped as long as the CQ exists.
+    #[inline(always)]
+    pub fn place(&self) -> Place {
+        self.ring.place()
+    }
+
+    /// Asks for one event, at the next completion or the next solicited or failed one.
+    pub fn arm(&mut self, solicited_only: bool) {
+        let kind = if solicited_only {
+            DoorbellType::ArmSolicited
+        } else {
+            DoorbellType::ArmAll
+        };
+        self.ring.tell(
+            kind,
+            self.toggle_page.as_ref().map_or(0, TogglePage::toggle),
+        );
+    }
+
+    /// The next request that is signalled, has failed or holds something.
+    ///
+    /// An error means a CQE that makes no sense. That CQE is dropped, and polling can go on.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Result<Option<Retired<T>>> {
+        if self.ring_comes_first()
+            && let Some(retired) = self.poll_routine()
+        {
+            return Ok(Some(retired));
+        }
+        if self.is_idle() {
+            Ok(None)
+        } else {
+            self.poll_thoroughly()
+        }
+    }
+
+    /// Whether [`poll_routine`](Self::poll_routine) may be used.
+    #[inline(always)]
+    pub fn ring_comes_first(&self) -> bool {
+        self.mailbox.attention() & (attention::MAIL | attention::CARRIED) == 0
+    }
+
+    /// Whether a poll would find nothing to do.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.mailbox.attention() == 0 && self.ring.peek().is_none()
+    }
+
+    /// A completion from a good CQE at the ring's head. `None` leaves the rest to a thorough poll.
+    #[inline(always)]
+    pub fn poll_routine(&mut self) -> Option<Retired<T>> {
+        let cqe = self.ring.peek()?;
+        if cqe.is_good(cqe_type::SEND) {
+            let handle = Handle(cqe.body[0]);
+            let link = self
+                .sends
+                .find(handle.send_seat(), handle)
+                .filter(|link| !link.flushing)?;
+            let count = link
+                .queue
+                .before(cqe.send_index())
+                .filter(|&count| count > 0)?;
+            // SAFETY: `before` has seen that many outstanding.
+            let (retired, left) = unsafe { link.queue.retire_sends(count, link.qp_number) };
+            // One CQE may stand for several completions. It stays until the last is out.
+            if left == 0 {
+                self.ring.advance();
+            }
+            retired
+        } else if cqe.is_good(cqe_type::RECEIVE_RC) || cqe.is_good(cqe_type::RECEIVE_UD) {
+            let handle = Handle(cqe.body[1]);
+            let link = self
+                .receives
+                .find(handle.recv_seat(), handle)
+                .filter(|link| !link.flushing)?;
+            let retired = link.queue.retire(&cqe, link.qp_number)?;
+            self.ring.advance();
+            Some(retired)
+        } else {
+            None
+        }
+    }
+}

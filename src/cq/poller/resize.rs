@@ -1,0 +1,150 @@
+//! Moving a CQ to another ring without losing a completion.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::Poller;
+use super::flush::scrub;
+use crate::abi::driver::ResizeCqRequest;
+use crate::abi::hardware::{Cqe, cqe_type};
+use crate::cq::mailbox::attention;
+use crate::error::{Error, Result};
+use crate::kernel::object::Object;
+use crate::queue::memory::Pages;
+use crate::queue::shadow::Held;
+use crate::queue::size::{CqSize, Sizer};
+
+const VERB: &str = "resize_cq";
+const CUT_OFF_PATIENCE: Duration = Duration::from_secs(2);
+
+/// A CQ in the kernel, and the memory of its rings.
+///
+/// A ring that has been left keeps its addresses, because a C poller may look at it without the
+/// lock. Its memory is given back, and a later resize may use it again.
+pub struct Backing {
+    pub object: Object,
+    /// The current ring is the last, or the one before that while a resize is under way.
+    rings: Mutex<Vec<Pages>>,
+}
+
+impl Backing {
+    pub(crate) fn new(object: Object, ring: Pages) -> Self {
+        Self {
+            object,
+            rings: Mutex::new(vec![ring]),
+        }
+    }
+}
+
+impl Drop for Backing {
+    fn drop(&mut self) {
+        self.object
+            .destroy_before(std::mem::take(self.rings.get_mut()));
+    }
+}
+
+impl<T: Held> Poller<T> {
+    /// Makes the CQ hold at least `depth` completions.
+    pub fn resize(&mut self, sizer: &Sizer, depth: u32) -> Result<()> {
+        let size = sizer.cq(VERB, depth)?;
+        self.read_mail();
+        // An earlier resize may have timed out.
+        self.await_cut_off()?;
+        let mut waiting = 0;
+        scrub(&mut self.carried, &mut self.ring, |cqe| {
+            waiting += u64::from(cqe.body[cqe.handle_word()] != Cqe::SCRUBBED);
+            false
+        });
+        if u64::from(depth) < waiting {
+            return Err(Error::limit(
+                VERB,
+                "cqe, with completions not polled",
+                depth.into(),
+                waiting,
+            ));
+        }
+        if size.entries == self.ring.size().entries && depth <= self.depth() {
+            return Ok(());
+        }
+        self.start_resize(size)?;
+        self.await_cut_off()
+    }
+
+    fn start_resize(&mut self, size: CqSize) -> Result<()> {
+        let Backing { object, rings } = &*self.backing;
+        let mut rings = rings.lock();
+        // Few sizes mean few rings to keep. Pages that the kernel does not pin cost nothing.
+        let bytes = (size.entries as usize * size_of::<Cqe>()).next_power_of_two();
+        let spare = rings[..rings.len() - 1]
+            .iter()
+            .position(|ring| ring.bytes() >= bytes);
+        let ring = match spare {
+            Some(at) => rings.remove(at),
+            None => Pages::new(VERB, bytes)?,
+        };
+        let request = ResizeCqRequest {
+            ring: ring.address(),
+        };
+        // SAFETY: the backing keeps the ring until the CQ is destroyed.
+        let outcome = unsafe {
+            object
+                .uverbs()
+                .resize_cq(object.handle(), size.request, &request)
+        };
+        match outcome {
+            Ok(()) => rings.push(ring),
+            Err(_) if spare.is_some() => rings.insert(0, ring),
+            Err(_) => {}
+        }
+        outcome.map(|()| self.resizing_to = Some(size))
+    }
+
+    /// Carries the old ring's CQEs over, up to the cut-off CQE. If that does not come in time, an
+    /// ordinary poll finishes the resize whenever it does.
+    fn await_cut_off(&mut self) -> Result<()> {
+        let start = Instant::now();
+        while self.resizing_to.is_some() {
+            match self.ring.peek() {
+                Some(cqe) if cqe.cqe_type() == cqe_type::CUT_OFF => self.finish_resize(&cqe),
+                _ if start.elapsed() > CUT_OFF_PATIENCE => {
+                    return Err(Error::device(
+                        VERB,
+                        "no cut-off CQE came in 2 s; the CQ still works",
+                    ));
+                }
+                Some(cqe) => {
+                    self.carried.push_back(cqe);
+                    self.mailbox.set(attention::CARRIED, true);
+                    self.ring.advance();
+                }
+                None => {
+                    self.doorbells
+                        .callback
+                        .iter()
+                        .for_each(|adapter| adapter.idle());
+                    std::thread::sleep(Duration::from_micros(50));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn finish_resize(&mut self, cut_off: &Cqe) {
+        let Backing { object, rings } = &*self.backing;
+        let rings = rings.lock();
+        let (Some(size), [.., old, new]) = (self.resizing_to.take(), &rings[..]) else {
+            return;
+        };
+        // The device has moved whatever the kernel says, and at worst the old ring stays pinned.
+        if let Err(error) = object.uverbs().poll_cq(object.handle()) {
+            tracing::warn!(%error, "the kernel keeps a CQ's old ring");
+        }
+        // SAFETY: the backing keeps the new ring, and no reference leads into the old one.
+        unsafe {
+            self.ring
+                .switch(new.start(), size, cut_off.cut_off_toggle());
+            old.discard();
+        }
+    }
+}

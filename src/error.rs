@@ -1,0 +1,206 @@
+//! What can go wrong, in words that name the verb, the attribute and the limit.
+
+use std::borrow::Cow;
+use std::{fmt, io};
+
+/// The result of a verb.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a verb failed. Unless its documentation says otherwise, it changed nothing.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The kernel refused.
+    #[error("{verb}: {source}{}", remedy(verb, source))]
+    #[non_exhaustive]
+    Kernel {
+        /// What was asked.
+        verb: &'static str,
+        /// The kernel's answer.
+        source: io::Error,
+    },
+    /// A number is outside what the device or the queue allows.
+    #[error("{verb}: {attribute} is {value}, but {} is {limit}", if value > limit { "the limit" } else { "the minimum" })]
+    #[non_exhaustive]
+    Limit {
+        /// What was asked.
+        verb: &'static str,
+        /// The number's name.
+        attribute: &'static str,
+        /// The number given.
+        value: u64,
+        /// The nearest value that is allowed.
+        limit: u64,
+    },
+    /// The queue has no room until completions are polled.
+    #[error("{verb}: the queue is full with {depth} requests; poll their completions first")]
+    #[non_exhaustive]
+    QueueFull {
+        /// What was asked.
+        verb: &'static str,
+        /// How many requests the queue holds.
+        depth: u32,
+    },
+    /// The arguments contradict each other or the object's state.
+    #[error("{verb}: {reason}")]
+    #[non_exhaustive]
+    Invalid {
+        /// What was asked.
+        verb: &'static str,
+        /// What is wrong with it.
+        reason: Cow<'static, str>,
+    },
+    /// The adapter or its kernel driver cannot do this.
+    #[error("{verb}: {reason}")]
+    #[non_exhaustive]
+    Unsupported {
+        /// What was asked.
+        verb: &'static str,
+        /// What is lacking.
+        reason: Cow<'static, str>,
+    },
+    /// The adapter or its kernel driver broke its side of the contract.
+    #[error("{verb}: {reason}")]
+    #[non_exhaustive]
+    Device {
+        /// What was asked.
+        verb: &'static str,
+        /// What came back.
+        reason: Cow<'static, str>,
+    },
+}
+
+#[doc(hidden)]
+impl Error {
+    #[inline]
+    pub fn limit(verb: &'static str, attribute: &'static str, value: u64, limit: u64) -> Self {
+        Self::Limit {
+            verb,
+            attribute,
+            value,
+            limit,
+        }
+    }
+
+    #[inline]
+    pub fn invalid(verb: &'static str, reason: impl Into<Cow<'static, str>>) -> Self {
+        Self::Invalid {
+            verb,
+            reason: reason.into(),
+        }
+    }
+
+    #[inline]
+    pub fn unsupported(verb: &'static str, reason: impl Into<Cow<'static, str>>) -> Self {
+        Self::Unsupported {
+            verb,
+            reason: reason.into(),
+        }
+    }
+
+    pub(crate) fn device(verb: &'static str, reason: impl Into<Cow<'static, str>>) -> Self {
+        Self::Device {
+            verb,
+            reason: reason.into(),
+        }
+    }
+
+    /// For `map_err`.
+    pub fn kernel(verb: &'static str) -> impl Fn(io::Error) -> Self {
+        move |source| Self::Kernel { verb, source }
+    }
+}
+
+impl Error {
+    /// The errno that libibverbs would give.
+    pub fn errno(&self) -> i32 {
+        match self {
+            Self::Kernel { source, .. } => source.raw_os_error().unwrap_or(libc::EIO),
+            Self::Limit { .. } | Self::Invalid { .. } => libc::EINVAL,
+            Self::QueueFull { .. } => libc::ENOMEM,
+            Self::Unsupported { .. } => libc::EOPNOTSUPP,
+            Self::Device { .. } => libc::EIO,
+        }
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(Self::from_raw_os_error(error.errno()).kind(), error)
+    }
+}
+
+/// The kernel's errno rarely names its commonest causes.
+fn remedy(verb: &str, source: &io::Error) -> &'static str {
+    match (verb, source.raw_os_error()) {
+        ("reg_mr" | "create_cq" | "resize_cq" | "create_qp" | "create_srq", Some(libc::ENOMEM)) => {
+            "; this pins memory, so check `ulimit -l`"
+        }
+        ("open_device", Some(libc::EACCES | libc::EPERM | libc::ENOENT)) => {
+            "; check the nodes in /dev/infiniband and their permissions"
+        }
+        _ => "",
+    }
+}
+
+/// Checks a number against its limits.
+pub(crate) fn within(
+    verb: &'static str,
+    attribute: &'static str,
+    value: impl Into<u64>,
+    allowed: std::ops::RangeInclusive<u32>,
+) -> Result<()> {
+    let value = value.into();
+    let limit = value
+        .max((*allowed.start()).into())
+        .min((*allowed.end()).into());
+    if value == limit {
+        Ok(())
+    } else {
+        Err(Error::limit(verb, attribute, value, limit))
+    }
+}
+
+/// An error, with the value that the failed call would have consumed.
+#[non_exhaustive]
+pub struct Refused<T> {
+    /// Why the call failed.
+    pub error: Error,
+    /// What it was given, unchanged.
+    pub value: T,
+}
+
+impl<T> Refused<T> {
+    #[inline]
+    pub(crate) fn new(error: Error, value: T) -> Self {
+        Self { error, value }
+    }
+
+    /// The same error, with another value.
+    #[inline]
+    pub(crate) fn with<U>(self, value: U) -> Refused<U> {
+        Refused::new(self.error, value)
+    }
+}
+
+impl<T> fmt::Debug for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Refused")
+            .field("error", &self.error)
+            .finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Display for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> std::error::Error for Refused<T> {}
+
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error
+    }
+}

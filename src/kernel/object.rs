@@ -1,0 +1,152 @@
+//! Owns an object in the kernel, and destroys it exactly once.
+#![expect(unsafe_code, reason = "issues commands")]
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::call::Call;
+use super::uverbs::{Reply, Request, Uverbs};
+use crate::abi::driver::toggle_page;
+use crate::abi::uverbs::{command::*, *};
+use crate::error::{Error, Result};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Kind {
+    Pd,
+    Mr,
+    Cq,
+    Qp,
+    Srq,
+    Ah,
+    Flow,
+    TogglePage,
+}
+
+/// How many events the kernel handed out for an object that is now destroyed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EventCounts {
+    pub completion: u32,
+    pub asynchronous: u32,
+}
+
+pub struct Object {
+    uverbs: Arc<Uverbs>,
+    kind: Kind,
+    handle: u32,
+    alive: Mutex<bool>,
+}
+
+impl Object {
+    pub(super) fn new(uverbs: Arc<Uverbs>, kind: Kind, handle: u32) -> Self {
+        Self {
+            uverbs,
+            kind,
+            handle,
+            alive: Mutex::new(true),
+        }
+    }
+
+    pub fn handle(&self) -> u32 {
+        self.handle
+    }
+
+    pub fn uverbs(&self) -> &Arc<Uverbs> {
+        &self.uverbs
+    }
+
+    /// Once this succeeds, the device no longer uses the object or its memory.
+    pub fn destroy(&self) -> Result<EventCounts> {
+        let mut alive = self.alive.lock();
+        let counts = match alive.then(|| self.ask_kernel()) {
+            Some(Err(error)) if !self.uverbs.is_removal(&error) => return Err(error),
+            Some(Ok(counts)) => counts,
+            _ => EventCounts::default(),
+        };
+        *alive = false;
+        Ok(counts)
+    }
+
+    /// For `Drop`: destroys the object, or else leaks the `memory` that the device still uses.
+    pub fn destroy_before<M>(&self, memory: M) -> bool {
+        let outcome = self.destroy();
+        if let Err(error) = &outcome {
+            tracing::warn!(%error, kind = ?self.kind, "leaking what the kernel will not destroy");
+            std::mem::forget(memory);
+        }
+        outcome.is_ok()
+    }
+
+    fn ask_kernel(&self) -> Result<EventCounts> {
+        let handle = self.handle;
+        let without_events = |outcome: Result<()>| outcome.map(|()| EventCounts::default());
+        let silent = |verb, command| without_events(self.issue(verb, command, &Handle { handle }));
+        let with_reply = HandleWithReply {
+            handle,
+            ..Default::default()
+        };
+        let counted = |verb, command| {
+            let Destroyed { events_reported } = self.issue(verb, command, &with_reply)?;
+            Ok(EventCounts {
+                completion: 0,
+                asynchronous: events_reported,
+            })
+        };
+        match self.kind {
+            Kind::Pd => silent("dealloc_pd", DEALLOC_PD),
+            Kind::Mr => silent("dereg_mr", DEREG_MR),
+            Kind::Ah => silent("destroy_ah", DESTROY_AH),
+            Kind::Qp => counted("destroy_qp", DESTROY_QP),
+            Kind::Srq => counted("destroy_srq", DESTROY_SRQ),
+            Kind::Cq => {
+                let reply: DestroyCqReply = self.issue("destroy_cq", DESTROY_CQ, &with_reply)?;
+                Ok(EventCounts {
+                    completion: reply.comp_events_reported,
+                    asynchronous: reply.async_events_reported,
+                })
+            }
+            Kind::Flow => {
+                let request = Flow {
+                    comp_mask: 0,
+                    flow_handle: handle,
+                };
+                without_events(self.issue("destroy_flow", EX_DESTROY_FLOW, &request))
+            }
+            Kind::TogglePage => {
+                let call = Call::new(toggle_page::RELEASE).object(toggle_page::HANDLE, handle);
+                // SAFETY: the call holds no address.
+                without_events(unsafe { self.uverbs.call("release_toggle_page", call) }.map(drop))
+            }
+        }
+    }
+
+    fn issue<R: Reply>(&self, verb: &'static str, command: u32, body: &impl Request) -> Result<R> {
+        // SAFETY: a command that destroys holds no address.
+        unsafe { self.uverbs.execute(verb, command, body, &()) }.map(|(reply, ())| reply)
+    }
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        self.destroy_before(());
+    }
+}
+
+impl Uverbs {
+    /// Whether `error` came because the device is gone, and all its objects with it.
+    ///
+    /// Firmware failures give `EIO` too, so ask again with a command that needs no firmware.
+    pub fn is_removal(&self, error: &Error) -> bool {
+        let is_eio = |error: &Error| error.errno() == libc::EIO;
+        // SAFETY: the request holds no address.
+        let query = || unsafe {
+            self.execute::<QueryDeviceReply, ()>(
+                "query_device",
+                QUERY_DEVICE,
+                &Bare::default(),
+                &(),
+            )
+        };
+        is_eio(error) && query().is_err_and(|error| is_eio(&error))
+    }
+}

@@ -1,0 +1,185 @@
+//! The poster's end of a receive queue.
+#![expect(unsafe_code, reason = "writes into rings")]
+
+use std::sync::Arc;
+
+use super::barrier;
+use super::doorbell::Doorbell;
+use super::owner::Owner;
+use super::shadow::{Held, Producer, Record};
+use super::size::RecvSize;
+use crate::abi::hardware::{DOORBELL_EPOCH, Slot};
+use crate::abi::outcome::Opcode;
+use crate::error::{Error, Refused, Result};
+use crate::wqe::payload::{Sge, check_sge_count, write_receive};
+
+const VERB: &str = "post_recv";
+
+/// A ring of receive WQEs, each in an entry of the same size. An SRQ has one too.
+pub struct EntryRing {
+    ring: *mut Slot,
+    entry_slots: u32,
+    entries: u32,
+    sges: u32,
+    index: u32,
+    key_and_epoch: u64,
+    doorbell: Doorbell,
+}
+
+// SAFETY: whoever made it keeps the ring mapped, and only this handle writes it.
+unsafe impl Send for EntryRing {}
+
+impl EntryRing {
+    /// # Safety
+    /// The ring must have `size.bytes` zeroed bytes, outlive this, and have no other poster.
+    pub unsafe fn new(ring: *mut Slot, size: RecvSize, key: u64, doorbell: Doorbell) -> Self {
+        let RecvSize {
+            entry_slots,
+            entries,
+            sges,
+            ..
+        } = size;
+        Self {
+            ring,
+            entry_slots,
+            entries,
+            sges,
+            index: 0,
+            key_and_epoch: key,
+            doorbell,
+        }
+    }
+
+    #[inline(always)]
+    pub fn check(&self, verb: &'static str, sges: usize) -> Result<()> {
+        if sges == 1 {
+            Ok(())
+        } else {
+            check_sge_count(verb, sges, self.sges)
+        }
+    }
+
+    /// # Safety
+    /// The list must have passed [`check`](Self::check), and the next entry be free.
+    #[inline(always)]
+    pub unsafe fn write(&mut self, tag: u32, list: &[Sge]) {
+        // SAFETY: the index is inside the ring, and a checked list fits an entry.
+        unsafe {
+            write_receive(
+                self.ring.add((self.index * self.entry_slots) as usize),
+                tag,
+                list,
+            )
+        };
+        self.index += 1;
+        if self.index == self.entries {
+            std::hint::cold_path();
+            self.index = 0;
+            self.key_and_epoch ^= DOORBELL_EPOCH;
+        }
+    }
+
+    #[inline(always)]
+    pub fn announce(&mut self) {
+        barrier::wqes_before_doorbell();
+        self.doorbell
+            .ring(self.key_and_epoch | u64::from(self.index));
+    }
+
+    pub fn doorbell(&mut self) -> &mut Doorbell {
+        &mut self.doorbell
+    }
+}
+
+pub struct RecvRing<T> {
+    ring: EntryRing,
+    shadow: Producer<T>,
+    /// The QP has been seen to take receives since its last reset.
+    open: bool,
+    owner: Arc<dyn Owner>,
+}
+
+impl<T: Held> RecvRing<T> {
+    /// # Safety
+    /// The owner must keep the ring mapped, and the shadow queue be shallower than the ring.
+    pub unsafe fn new(owner: Arc<dyn Owner>, ring: EntryRing, shadow: Producer<T>) -> Self {
+        Self {
+            ring,
+            shadow,
+            open: false,
+            owner,
+        }
+    }
+
+    /// How many more requests fit.
+    pub fn room(&self) -> u32 {
+        self.shadow.room()
+    }
+
+    /// Writes one receive to the ring. The device learns of it at the next [`commit`](Self::commit).
+    ///
+    /// # Safety
+    /// Memory in the list must be the device's to write until the request retires.
+    #[inline(always)]
+    pub unsafe fn stage(&mut self, id: u64, list: &[Sge], held: T) -> Result<(), Refused<T>> {
+        if let Err(error) = self.admit(list) {
+            return Err(Refused::new(error, held));
+        }
+        // SAFETY: `admit` has checked the list and made sure of credit.
+        unsafe {
+            self.ring.write(self.ring.index, list);
+            self.shadow.push(
+                Record {
+                    id,
+                    opcode: Opcode::Receive,
+                    ..Record::default()
+                },
+                held,
+            );
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn admit(&mut self, list: &[Sge]) -> Result<()> {
+        if !self.shadow.has_credit() {
+            self.renew_credit(list.len())?;
+        }
+        self.ring.check(VERB, list.len())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn renew_credit(&mut self, sges: usize) -> Result<()> {
+        if !self.open {
+            self.owner.open_for_receives()?;
+            self.open = true;
+        }
+        // A bad request is not reported as a full queue.
+        self.ring.check(VERB, sges)?;
+        self.shadow.take_credit(u32::MAX);
+        match self.shadow.has_credit() {
+            true => Ok(()),
+            false => Err(Error::QueueFull {
+                verb: VERB,
+                depth: self.shadow.depth(),
+            }),
+        }
+    }
+
+    /// Hands the staged receives to the device, with one doorbell.
+    #[inline(always)]
+    pub fn commit(&mut self) {
+        // The poller must know of a request before its CQE can come.
+        self.shadow.publish();
+        self.ring.announce();
+    }
+
+    /// Goes back to the ring's start, once the kernel has reset the QP. The epoch carries on.
+    pub fn rewind(&mut self) {
+        self.shadow.publish();
+        self.shadow.take_credit(0);
+        self.ring.index = 0;
+        self.open = false;
+    }
+}

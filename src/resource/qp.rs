@@ -1,0 +1,176 @@
+//! Makes a queue pair: its rings, the kernel's object, and the ends for posters and pollers.
+#![expect(unsafe_code, reason = "gives rings to the kernel")]
+
+use std::sync::{Arc, Weak};
+
+use super::context::{Context, Doorbells};
+use super::cq::{Cq, Seat};
+use super::qp_control::{DeviceMemory, Qp};
+use super::srq::Srq;
+use crate::abi::capabilities::{Chip, WqeMode};
+use crate::abi::driver::{QpReply, QpRequest};
+use crate::abi::hardware::DoorbellType;
+use crate::abi::qp_state::QpType;
+use crate::abi::uverbs::CreateQp;
+use crate::cq::link::{Handle, InOrder, Link, Receives};
+use crate::cq::mailbox::Mail;
+use crate::error::Result;
+use crate::kernel::object::Object;
+use crate::queue::doorbell::Doorbell;
+use crate::queue::memory::Pages;
+use crate::queue::owner::Owner;
+use crate::queue::recv::{EntryRing, RecvRing};
+use crate::queue::send::{SendParts, SendRing};
+use crate::queue::shadow::{Held, shadow};
+use crate::queue::size::{QpCapacity, RecvSize, SendSize};
+
+const VERB: &str = "create_qp";
+
+pub struct QpRequirements<'a, T> {
+    pub qp_type: QpType,
+    pub pd: &'a Arc<Object>,
+    pub send_cq: &'a Arc<Cq<T>>,
+    pub recv_cq: &'a Arc<Cq<T>>,
+    pub srq: Option<&'a Arc<Srq<T>>>,
+    pub capacity: QpCapacity,
+    pub signal_all: bool,
+    /// Ask for a CQE, unseen by the caller, if the queue would fill with none to come.
+    pub signal_when_full: bool,
+    /// What the kernel puts in this QP's events.
+    pub user_handle: u64,
+}
+
+/// A QP with the posters' ends of its queues. With an SRQ, the receive queue refuses everything.
+pub struct NewQp<T: Held> {
+    pub qp: Arc<Qp<T>>,
+    pub send: SendRing<T>,
+    pub recv: RecvRing<T>,
+}
+
+impl<T: Held> QpRequirements<'_, T> {
+    fn check_context(&self, context: &Context) -> Result<()> {
+        context.check_owns(VERB, "send CQ", self.send_cq.object())?;
+        context.check_owns(VERB, "receive CQ", self.recv_cq.object())?;
+        self.srq
+            .map_or(Ok(()), |srq| context.check_owns(VERB, "SRQ", &srq.object))
+    }
+
+    /// The depths go as they were asked for, since the kernel sizes the rings from them.
+    fn command(&self, send: &SendSize, recv: &RecvSize) -> CreateQp {
+        CreateQp {
+            user_handle: self.user_handle,
+            pd_handle: self.pd.handle(),
+            send_cq_handle: self.send_cq.object().handle(),
+            recv_cq_handle: self.recv_cq.object().handle(),
+            srq_handle: self.srq.map_or(0, |srq| srq.object.handle()),
+            max_send_wr: self.capacity.send_depth,
+            max_recv_wr: self.srq.map_or(self.capacity.recv_depth, |_| 0),
+            max_send_sge: send.sges,
+            max_recv_sge: recv.sges,
+            max_inline_data: send.inline_bytes,
+            sq_sig_all: self.signal_all.into(),
+            qp_type: self.qp_type as u8,
+            is_srq: self.srq.is_some().into(),
+            ..Default::default()
+        }
+    }
+
+    pub fn create(&self, context: &Context) -> Result<NewQp<T>> {
+        self.check_context(context)?;
+        let sizer = &context.sizer;
+        let send_size = sizer.send(self.qp_type, &self.capacity)?;
+        let recv_size = self
+            .srq
+            .map_or(sizer.recv(&self.capacity), |_| Ok(RecvSize::default()))?;
+        let Doorbells { page, push } = context.doorbells()?;
+        let seats = [Seat::take(self.send_cq)?, Seat::take(self.recv_cq)?];
+        let handle = Handle::new(seats[0].index, seats[1].index, context.next_qp_serial());
+
+        // One mapping holds both rings, each from the start of a page.
+        let recv_offset = Pages::round_up(send_size.bytes);
+        let pages = Pages::new(VERB, recv_offset + recv_size.bytes)?;
+        let (send_ring, recv_ring) = (pages.start(), pages.start::<u8>().wrapping_add(recv_offset));
+        let driver = QpRequest {
+            send_ring: pages.address(),
+            recv_ring: self.srq.map_or(pages.address() + recv_offset as u64, |_| 0),
+            qp_handle: handle.0,
+            sq_slots: if send_size.mode == WqeMode::Variable {
+                send_size.slots
+            } else {
+                0
+            },
+            ..Default::default()
+        };
+        // SAFETY: the QP frees the pages only after it is destroyed.
+        let (object, reply, QpReply { qp_id, .. }) = unsafe {
+            context
+                .uverbs
+                .create_qp(&self.command(&send_size, &recv_size), &driver)
+        }?;
+
+        let (send_shadow, send_producer, send_consumer) = shadow(send_size.depth);
+        let (recv_shadow, recv_producer, recv_consumer) = shadow(recv_size.depth);
+        let qp = Arc::new(Qp {
+            number: reply.qpn,
+            qp_type: self.qp_type,
+            capacity: QpCapacity {
+                send_depth: send_size.depth,
+                recv_depth: recv_size.depth,
+                send_sges: send_size.sges,
+                recv_sges: recv_size.sges,
+                inline_bytes: send_size.inline_bytes,
+            },
+            handle,
+            object,
+            control: <_>::default(),
+            memory: Some(DeviceMemory {
+                _rings: pages,
+                _shadows: [send_shadow, recv_shadow],
+            }),
+            seats,
+            srq: self.srq.cloned(),
+            pd: self.pd.clone(),
+        });
+
+        let owner: Arc<dyn Owner> = qp.clone();
+        let receives = match self.srq {
+            Some(srq) => Receives::Shared(srq.ring.clone()),
+            None => Receives::Own(InOrder::new(recv_consumer, recv_size.entries)),
+        };
+        let sends = InOrder::new(send_consumer, send_size.entries);
+        let (number, mode, weak) = (qp.number, send_size.mode, Arc::downgrade(&owner));
+        let link = Link::new(handle, number, mode, sends, Weak::clone(&weak));
+        self.send_cq.mailbox.send(Mail::AttachSends(link));
+        let link = Link::new(handle, number, mode, receives, weak);
+        self.recv_cq.mailbox.send(Mail::AttachReceives(link));
+
+        let doorbell = || Doorbell::new(page.clone(), qp_id);
+        let parts = SendParts {
+            owner: owner.clone(),
+            ring: send_ring,
+            size: send_size,
+            shadow: send_producer,
+            qp_id,
+            doorbell: doorbell(),
+            // Only inline WQEs are pushed, so leave the few buffers to QPs that have some.
+            pusher: push
+                .filter(|_| send_size.inline_bytes > 0)
+                .and_then(|it| it.claim(&page, qp_id)),
+            atomics: sizer.limits.atomics,
+            stalls: self.qp_type == QpType::Ud && sizer.capabilities.chip == Chip::P4,
+            signal_all: self.signal_all,
+            signal_when_full: self.signal_when_full,
+        };
+        let key = DoorbellType::Receive.key(qp_id);
+        // SAFETY: the rings are new and of these sizes, and their owner keeps them.
+        unsafe {
+            let entries = EntryRing::new(recv_ring.cast(), recv_size, key, doorbell());
+            let recv = RecvRing::new(owner, entries, recv_producer);
+            Ok(NewQp {
+                qp,
+                send: SendRing::new(parts),
+                recv,
+            })
+        }
+    }
+}

@@ -1,0 +1,275 @@
+//! A queue pair's state: modifying, failing and destroying it.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::context::PORT;
+use super::cq::{Cq, Seat};
+use super::srq::Srq;
+use crate::abi::hardware::{MAX_24_BITS, MAX_MESSAGE};
+use crate::abi::qp_state::{Mtu, QpMask, QpState, QpType, check_move};
+use crate::abi::uverbs::{ExModifyQp, ModifyQp, QueryQpReply, event};
+use crate::cq::link::Handle;
+use crate::cq::mailbox::Mail;
+use crate::error::{Error, Result, within};
+use crate::kernel::object::Object;
+use crate::queue::memory::Pages;
+use crate::queue::owner::{Owner, SendSettings};
+use crate::queue::shadow::{Held, Shadow};
+use crate::queue::size::QpCapacity;
+
+const VERB: &str = "modify_qp";
+
+/// What the device can reach until the QP is destroyed: the rings, and what their requests hold.
+pub(super) struct DeviceMemory<T> {
+    pub _rings: Pages,
+    pub _shadows: [Arc<Shadow<T>>; 2],
+}
+
+pub(super) struct Control {
+    /// `Error` only once the device has provably stopped.
+    state: QpState,
+    settings: SendSettings,
+    was_reset: bool,
+}
+
+impl Default for Control {
+    fn default() -> Self {
+        let settings = SendSettings {
+            first_psn: 0,
+            mtu: Mtu::Bytes4096,
+            max_message: MAX_MESSAGE,
+        };
+        Self {
+            state: QpState::Reset,
+            settings,
+            was_reset: false,
+        }
+    }
+}
+
+pub struct Qp<T: Held> {
+    pub number: u32,
+    pub qp_type: QpType,
+    pub capacity: QpCapacity,
+    pub handle: Handle,
+    pub object: Object,
+    pub(super) control: Mutex<Control>,
+    pub(super) memory: Option<DeviceMemory<T>>,
+    pub(super) seats: [Seat<T>; 2],
+    pub(super) srq: Option<Arc<Srq<T>>>,
+    pub pd: Arc<Object>,
+}
+
+impl<T: Held> Qp<T> {
+    /// Its CQs: one if both queues share it, and else the send CQ first.
+    pub fn cqs(&self) -> impl Iterator<Item = &Arc<Cq<T>>> {
+        let [send, recv] = &self.seats;
+        [&send.cq, &recv.cq]
+            .into_iter()
+            .take(if Arc::ptr_eq(&send.cq, &recv.cq) {
+                1
+            } else {
+                2
+            })
+    }
+
+    /// After a move to RESET, the caller must rewind both queues and purge the CQs.
+    pub fn modify(&self, request: &ExModifyQp) -> Result<()> {
+        let mut control = self.control.lock();
+        let (attributes, mask) = (
+            &request.base,
+            QpMask::from_bits_retain(request.base.attr_mask),
+        );
+        let mut to = control.state;
+        if mask.contains(QpMask::STATE) {
+            within(
+                VERB,
+                "qp_state",
+                attributes.qp_state,
+                0..=QpState::Error as u32,
+            )?;
+            to = QpState::from_kernel(attributes.qp_state).unwrap_or(to);
+        }
+        check_move(self.qp_type, control.state, to, mask)?;
+        let settings = self.settings_after(control.settings, attributes, mask)?;
+        self.tell_kernel(*request)?;
+        control.settings = settings;
+        self.enter(&mut control, to);
+        Ok(())
+    }
+
+    fn settings_after(
+        &self,
+        mut settings: SendSettings,
+        attributes: &ModifyQp,
+        mask: QpMask,
+    ) -> Result<SendSettings> {
+        if mask.contains(QpMask::AV) && attributes.dest.is_global == 0 {
+            return Err(Error::invalid(
+                VERB,
+                "RoCE needs a global route (ah_attr.is_global)",
+            ));
+        }
+        if mask.contains(QpMask::PATH_MTU) {
+            within(
+                VERB,
+                "path_mtu",
+                attributes.path_mtu,
+                1..=Mtu::Bytes4096 as u32,
+            )?;
+            settings.mtu = Mtu::from_kernel(attributes.path_mtu).unwrap_or(settings.mtu);
+        }
+        if mask.contains(QpMask::SQ_PSN) {
+            settings.first_psn = attributes.sq_psn & MAX_24_BITS;
+            if self.qp_type == QpType::Ud {
+                let port = self.object.uverbs().query_port(PORT)?.base;
+                settings.max_message = Mtu::from_kernel(port.active_mtu)
+                    .unwrap_or(settings.mtu)
+                    .bytes();
+            }
+        }
+        Ok(settings)
+    }
+
+    fn tell_kernel(&self, mut request: ExModifyQp) -> Result<()> {
+        request.base.qp_handle = self.object.handle();
+        self.object.uverbs().modify_qp(&request)
+    }
+
+    fn enter(&self, control: &mut Control, state: QpState) {
+        if state == QpState::Error && control.state != QpState::Error {
+            self.cqs()
+                .for_each(|cq| cq.mailbox.send(Mail::Stopped(self.handle)));
+        }
+        if state == QpState::Reset && control.state != QpState::Reset {
+            *control = Control {
+                was_reset: true,
+                ..Control::default()
+            };
+        }
+        control.state = state;
+    }
+
+    /// The kernel's view, but with the capacities that can be used.
+    pub fn query(&self, mask: u32) -> Result<QueryQpReply> {
+        let mut control = self.control.lock();
+        let reply = self.object.uverbs().query_qp(self.object.handle(), mask)?;
+        if reply.qp_state == QpState::Error as u8 {
+            self.enter(&mut control, QpState::Error);
+        }
+        Ok(QueryQpReply {
+            max_send_wr: self.capacity.send_depth,
+            max_recv_wr: self.capacity.recv_depth,
+            max_send_sge: self.capacity.send_sges,
+            max_recv_sge: self.capacity.recv_sges,
+            max_inline_data: self.capacity.inline_bytes,
+            ..reply
+        })
+    }
+
+    /// Starts the flush if an async event says that the QP has failed: a terminal CQE may never come.
+    pub fn note_event(&self, event_type: u32) {
+        use event::*;
+        let fatal = [
+            QP_FATAL,
+            QP_REQUEST_ERROR,
+            QP_ACCESS_ERROR,
+            PATH_MIGRATION_ERROR,
+            DEVICE_FATAL,
+        ];
+        let was_reset = self.control.lock().was_reset;
+        // The event may be older than a reset. Then a query settles it, and flushes if need be.
+        if fatal.contains(&event_type) && (!was_reset || self.query(QpMask::STATE.bits()).is_err())
+        {
+            self.stop();
+        }
+    }
+}
+
+/// A modification that sets the state alone.
+pub fn move_to(state: QpState) -> ExModifyQp {
+    let base = ModifyQp {
+        attr_mask: QpMask::STATE.bits(),
+        qp_state: state as u8,
+        ..<_>::default()
+    };
+    ExModifyQp {
+        base,
+        ..<_>::default()
+    }
+}
+
+impl<T: Held> Owner for Qp<T> {
+    fn open_for_sends(&self) -> Result<SendSettings> {
+        let control = self.control.lock();
+        if self.qp_type == QpType::RawPacket {
+            return Err(Error::unsupported(
+                "post_send",
+                "a raw packet QP only receives",
+            ));
+        }
+        match control.state {
+            state @ (QpState::Reset | QpState::Init | QpState::ReadyToReceive) => {
+                Err(Error::invalid(
+                    "post_send",
+                    format!("the QP is in {state}, and sends need RTS"),
+                ))
+            }
+            _ => Ok(control.settings),
+        }
+    }
+
+    fn open_for_receives(&self) -> Result<()> {
+        let reason = match self.control.lock().state {
+            _ if self.srq.is_some() => "the QP takes its receives from an SRQ; post them there",
+            QpState::Reset => "the QP is in RESET, and receives need INIT or later",
+            _ => return Ok(()),
+        };
+        Err(Error::invalid("post_recv", reason))
+    }
+
+    fn prevent_stall(&self) {
+        let control = self.control.lock();
+        if control.state == QpState::ReadyToSend
+            && let Err(error) = self.tell_kernel(move_to(QpState::ReadyToSend))
+        {
+            // The QP has most likely failed, and then the request is due to be flushed.
+            tracing::warn!(%error, qp = self.number, "could not refresh a UD QP");
+        }
+    }
+
+    fn stop(&self) {
+        let mut control = self.control.lock();
+        if matches!(control.state, QpState::Reset | QpState::Error) {
+            return;
+        }
+        match self.tell_kernel(move_to(QpState::Error)) {
+            Err(error) if !self.object.uverbs().is_removal(&error) => {
+                tracing::warn!(%error, qp = self.number, "a failed QP keeps its requests for now");
+            }
+            _ => self.enter(&mut control, QpState::Error),
+        }
+    }
+
+    fn stopped(&self) {
+        let mut control = self.control.lock();
+        if control.state != QpState::Reset {
+            self.enter(&mut control, QpState::Error);
+        }
+    }
+}
+
+impl<T: Held> Drop for Qp<T> {
+    fn drop(&mut self) {
+        // The pollers own the other ends of the shadow queues, and free them when they read this.
+        if self.object.destroy_before(self.memory.take()) {
+            self.cqs()
+                .for_each(|cq| cq.mailbox.send(Mail::Detach(self.handle)));
+        } else {
+            // Its CQEs may still come, so its seats stay taken.
+            self.seats.iter_mut().for_each(Seat::keep);
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! A shared receive queue.
+#![expect(unsafe_code, reason = "gives a ring to the kernel")]
+
+use std::sync::Arc;
+
+use super::context::Context;
+use crate::abi::driver::{SrqReply, SrqRequest, toggle_page};
+use crate::abi::hardware::DoorbellType;
+use crate::abi::uverbs::{CreateSrq, event};
+use crate::cq::link::SharedRing;
+use crate::error::{Error, Result, within};
+use crate::kernel::object::Object;
+use crate::queue::doorbell::Doorbell;
+use crate::queue::lock::SpinLock;
+use crate::queue::memory::Pages;
+use crate::queue::recv::EntryRing;
+use crate::queue::shadow::Held;
+use crate::queue::shared_recv::SharedRecvRing;
+use crate::queue::size::RecvSize;
+
+const VERB: &str = "create_srq";
+
+pub struct Srq<T> {
+    /// Only posting writes to the pages, so pollers may keep this for longer than the SRQ.
+    pub ring: SharedRing<T>,
+    pub size: RecvSize,
+    pub id: u32,
+    pub object: Object,
+    pub pd: Arc<Object>,
+    pages: Option<Pages>,
+}
+
+impl<T: Held> Srq<T> {
+    /// `user_handle` is what the kernel puts in this SRQ's events.
+    pub fn create(
+        context: &Context,
+        pd: &Arc<Object>,
+        depth: u32,
+        sges: u32,
+        user_handle: u64,
+    ) -> Result<Arc<Self>> {
+        let size = context.sizer.shared_recv(depth, sges)?;
+        let doorbells = context.doorbells()?.page;
+        let pages = Pages::new(VERB, size.bytes)?;
+        let request = CreateSrq {
+            user_handle,
+            pd_handle: pd.handle(),
+            max_wr: depth,
+            max_sge: size.sges,
+            ..Default::default()
+        };
+        let driver = SrqRequest {
+            ring: pages.address(),
+            srq_handle: user_handle,
+        };
+        // SAFETY: the pages are freed only after the SRQ is destroyed.
+        let (object, reply): (_, SrqReply) =
+            unsafe { context.uverbs.create_srq(&request, &driver) }?;
+        let id = reply.srq_id;
+        let toggle_page = context.toggle_page(VERB, reply.comp_mask, toggle_page::TYPE_SRQ, id)?;
+        let (key, doorbell) = (
+            DoorbellType::SharedReceive.key(id),
+            Doorbell::new(doorbells, id),
+        );
+        // SAFETY: the pages are new, and posting needs the SRQ that owns them.
+        let entries = unsafe { EntryRing::new(pages.start(), size, key, doorbell) };
+        let ring = Arc::new(SpinLock::new(SharedRecvRing::new(
+            entries,
+            size,
+            id,
+            toggle_page,
+        )));
+        Ok(Arc::new(Self {
+            ring,
+            size,
+            id,
+            object,
+            pd: pd.clone(),
+            pages: Some(pages),
+        }))
+    }
+
+    /// Asks for one event when fewer than `limit` receives are left. 0 asks for none.
+    pub fn set_limit(&self, limit: u32) -> Result<()> {
+        within("modify_srq", "srq_limit", limit, 0..=self.size.depth)?;
+        self.object
+            .uverbs()
+            .set_srq_limit(self.object.handle(), limit)?;
+        self.ring.lock().set_limit(limit);
+        Ok(())
+    }
+
+    pub fn limit(&self) -> Result<u32> {
+        Ok(self
+            .object
+            .uverbs()
+            .query_srq(self.object.handle())?
+            .srq_limit)
+    }
+
+    /// Once the limit's event has come, the SRQ must not be armed again unasked.
+    pub fn note_event(&self, event_type: u32) {
+        if event_type == event::SRQ_LIMIT_REACHED {
+            self.ring.lock().set_limit(0);
+        }
+    }
+
+    /// Destroys it in the kernel, unless there is another way to post to it.
+    pub fn destroy_if_unshared(self: &Arc<Self>) -> Result<()> {
+        if Arc::strong_count(self) > 1 {
+            let reason = "a QP, a QP's configuration or a clone still has the SRQ";
+            return Err(Error::invalid("destroy_srq", reason));
+        }
+        self.object.destroy().map(drop)
+    }
+}
+
+impl<T> Drop for Srq<T> {
+    fn drop(&mut self) {
+        self.object
+            .destroy_before((self.pages.take(), self.ring.clone()));
+    }
+}

@@ -1,0 +1,150 @@
+//! What a poll returns.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use super::{Buffer, Loan};
+use crate::abi::outcome::{Opcode, Status};
+use crate::cq::retired::{Extras, Retired};
+
+/// A request that is over, with the buffer that it was given.
+#[derive(Debug)]
+pub struct Completion(Retired<Loan>);
+
+/// Where a datagram came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sender {
+    /// The sender's GID.
+    pub gid: Ipv6Addr,
+    /// The number of the sender's QP.
+    pub qp_number: u32,
+}
+
+impl Completion {
+    /// How many bytes at the start of a datagram's buffer hold its routing header.
+    pub const GRH_BYTES: usize = 40;
+
+    #[inline(always)]
+    pub(super) fn new(mut retired: Retired<Loan>) -> Self {
+        if let (Some(buffer), Opcode::Receive | Opcode::ReceiveWrite) =
+            (&mut retired.held, retired.opcode)
+        {
+            let length = if retired.opcode == Opcode::Receive {
+                retired.length
+            } else {
+                0
+            };
+            // A length that the buffer cannot hold is the device's fault, but is not passed on.
+            if !buffer.note_received(length) {
+                std::hint::cold_path();
+                buffer.note_received(0);
+                (retired.status, retired.length) = (Status::LocalLength, 0);
+            }
+        }
+        Self(retired)
+    }
+
+    /// The id that the request was posted with.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// How it ended.
+    #[inline]
+    pub fn status(&self) -> Status {
+        self.0.status
+    }
+
+    /// The status as a result, for use with `?`.
+    #[inline]
+    pub fn check(&self) -> Result<(), Status> {
+        if self.0.status == Status::Success {
+            Ok(())
+        } else {
+            Err(self.0.status)
+        }
+    }
+
+    /// The adapter's own status code. It is 0 for success, and where the library flushed.
+    #[inline]
+    pub fn vendor_status(&self) -> u8 {
+        self.0.vendor_status
+    }
+
+    /// What the request was.
+    #[inline]
+    pub fn opcode(&self) -> Opcode {
+        self.0.opcode
+    }
+
+    /// False for an unsignalled send, which is reported because it failed or had a buffer.
+    #[inline]
+    pub fn is_signaled(&self) -> bool {
+        self.0.signaled
+    }
+
+    /// The message's length, with the GRH for a received datagram. It is 0 after a failure.
+    #[inline]
+    pub fn byte_len(&self) -> u32 {
+        self.0.length
+    }
+
+    /// The number of the local QP.
+    #[inline]
+    pub fn qp_number(&self) -> u32 {
+        self.0.qp_number
+    }
+
+    /// The immediate that came with a message.
+    #[inline]
+    pub fn immediate(&self) -> Option<u32> {
+        self.0
+            .extras
+            .contains(Extras::IMMEDIATE)
+            .then_some(self.0.immediate_or_key)
+    }
+
+    /// The remote key that a message invalidated.
+    #[inline]
+    pub fn invalidated_rkey(&self) -> Option<u32> {
+        self.0
+            .extras
+            .contains(Extras::INVALIDATED)
+            .then_some(self.0.immediate_or_key)
+    }
+
+    /// The number of the QP that sent a datagram.
+    #[inline]
+    pub fn source_qp(&self) -> Option<u32> {
+        self.0
+            .extras
+            .contains(Extras::GRH)
+            .then_some(self.0.source_qp)
+    }
+
+    /// Who sent a datagram, if the first buffer has its whole GRH.
+    pub fn sender(&self) -> Option<Sender> {
+        const IPV4: u8 = 2;
+        let qp_number = self.source_qp()?;
+        let grh = self.buffer()?.first_chunk::<{ Self::GRH_BYTES }>()?;
+        // An IPv4 header fills the GRH's second half.
+        let gid = match self.0.ip_version {
+            IPV4 => Ipv4Addr::from(*grh[32..].first_chunk::<4>()?).to_ipv6_mapped(),
+            _ => Ipv6Addr::from(*grh[8..].first_chunk::<16>()?),
+        };
+        Some(Sender { gid, qp_number })
+    }
+
+    /// The request's buffer. Inline and raw requests have none.
+    #[inline]
+    pub fn buffer(&self) -> Option<&Buffer> {
+        self.0.held.as_ref()
+    }
+
+    /// Takes the buffer back.
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.0.held
+    }
+}

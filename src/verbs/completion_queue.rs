@@ -1,0 +1,190 @@
+//! Completion queues, and the channels that wake their pollers.
+
+use std::fmt;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Completion, Context, Loan};
+use crate::abi::uverbs::CompletionEvent;
+use crate::cq::poller::Poller;
+use crate::error::{Error, Result};
+use crate::kernel::events::{Deadline, EventFile};
+use crate::resource::cq::{Cq, CqRequirements};
+
+/// Where requests come back. It has one owner, so polling takes no lock.
+///
+/// It must be deep enough for every request that can be outstanding on it, or it overflows.
+pub struct CompletionQueue {
+    pub(super) poller: Poller<Loan>,
+    pub(super) cq: Arc<Cq<Loan>>,
+    channel: Option<CompletionChannel>,
+    context: Context,
+}
+
+/// A descriptor that becomes readable when an armed CQ gets a completion. Clones share it.
+#[derive(Clone)]
+pub struct CompletionChannel {
+    file: Arc<EventFile>,
+    context: Context,
+}
+
+impl Context {
+    /// Makes a CQ for at least `depth` completions, to be polled.
+    pub fn create_cq(&self, depth: u32) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, depth, None, 0)
+    }
+
+    /// Makes a channel, on which CQs can then be made.
+    pub fn create_channel(&self) -> Result<CompletionChannel> {
+        let fd = self.resources().uverbs.create_comp_channel()?;
+        let file = EventFile::new(fd).map_err(Error::kernel("create_comp_channel"))?;
+        Ok(CompletionChannel {
+            file: Arc::new(file),
+            context: self.clone(),
+        })
+    }
+
+    /// How many interrupt vectors there are to spread CQs over.
+    pub fn completion_vectors(&self) -> u32 {
+        self.resources().completion_vectors
+    }
+}
+
+impl CompletionChannel {
+    /// Makes a CQ for at least `depth` completions, whose events come here.
+    pub fn create_cq(&self, depth: u32) -> Result<CompletionQueue> {
+        self.create_cq_on_vector(depth, 0)
+    }
+
+    /// The same, with its interrupts on one of the [vectors](Context::completion_vectors).
+    pub fn create_cq_on_vector(&self, depth: u32, vector: u32) -> Result<CompletionQueue> {
+        CompletionQueue::new(&self.context, depth, Some(self.clone()), vector)
+    }
+
+    /// The [id](CompletionQueue::id) of the next CQ with an event, or `None` if none comes in time.
+    /// A time-out of zero never blocks.
+    pub fn next_event(&self, timeout: Duration) -> Result<Option<u32>> {
+        let deadline = Deadline::after(timeout);
+        while let Some(CompletionEvent { user_handle }) = self
+            .file
+            .next(deadline)
+            .map_err(Error::kernel("get_cq_event"))?
+        {
+            if let Some(cq) = self.context.async_events().subject(user_handle) {
+                return Ok(Some(cq.number()));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl AsFd for CompletionChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+impl CompletionQueue {
+    fn new(
+        context: &Context,
+        depth: u32,
+        channel: Option<CompletionChannel>,
+        vector: u32,
+    ) -> Result<Self> {
+        let user_handle = context.async_events().new_handle();
+        let fd = channel.as_ref().map(|channel| channel.as_fd().as_raw_fd());
+        let wanted = CqRequirements {
+            depth,
+            channel: fd,
+            vector,
+            user_handle,
+        };
+        let (cq, poller) = Cq::create(context.resources(), &wanted)?;
+        context.async_events().watch(user_handle, &cq);
+        Ok(Self {
+            poller,
+            cq,
+            channel,
+            context: context.clone(),
+        })
+    }
+
+    /// The number by which events name it.
+    pub fn id(&self) -> u32 {
+        self.cq.id
+    }
+
+    /// How many completions it holds.
+    pub fn depth(&self) -> u32 {
+        self.poller.depth()
+    }
+
+    /// The channel that it was made on.
+    pub fn channel(&self) -> Option<&CompletionChannel> {
+        self.channel.as_ref()
+    }
+
+    /// The next completion, if there is one.
+    ///
+    /// Each request that is signalled, fails or has a buffer gives one, in order within its queue.
+    /// An error means that the adapter wrote a CQE that makes no sense; polling can go on.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Result<Option<Completion>> {
+        Ok(self.poller.poll()?.map(Completion::new))
+    }
+
+    /// The next completion, or `None` if none comes in time.
+    ///
+    /// A CQ with a channel sleeps on it and takes its events, so it should have that to itself.
+    /// Any other CQ spins.
+    pub fn wait(&mut self, timeout: Duration) -> Result<Option<Completion>> {
+        let deadline = Deadline::after(timeout);
+        let mut armed = false;
+        loop {
+            if let Some(completion) = self.poll()? {
+                return Ok(Some(completion));
+            }
+            let left = deadline.left();
+            match &self.channel {
+                _ if left.is_zero() => return Ok(None),
+                None => std::thread::yield_now(),
+                // A completion from before the arm may give no event, so poll once more.
+                Some(_) if !armed => {
+                    self.arm();
+                    armed = true;
+                }
+                Some(channel) => armed = channel.next_event(left)?.is_none(),
+            }
+        }
+    }
+
+    /// Asks for one event on the channel, at the next completion. Poll again before sleeping.
+    pub fn arm(&mut self) {
+        self.poller.arm(false);
+    }
+
+    /// As [`arm`](Self::arm), but only for a solicited receive or a failure.
+    pub fn arm_solicited(&mut self) {
+        self.poller.arm(true);
+    }
+
+    /// Makes it hold at least `depth` completions. Those that are waiting stay, in order.
+    pub fn resize(&mut self, depth: u32) -> Result<()> {
+        self.poller.resize(&self.context.resources().sizer, depth)
+    }
+}
+
+impl fmt::Debug for CompletionQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("CompletionQueue").field(&self.id()).finish()
+    }
+}
+
+impl fmt::Debug for CompletionChannel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("CompletionChannel")
+            .field(&self.as_fd())
+            .finish()
+    }
+}

@@ -1,0 +1,48 @@
+//! Finding adapters.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::Context;
+use crate::abi::capabilities::check_driver_abi;
+use crate::error::Result;
+use crate::kernel::boundary::Host;
+use crate::kernel::discovery::{SysfsDevice, devices};
+use crate::kernel::linux::Linux;
+
+/// A bnxt_re adapter that has not been opened.
+#[derive(Clone)]
+pub struct Device(SysfsDevice);
+
+impl Device {
+    /// This machine's bnxt_re adapters, in order of name.
+    pub fn list() -> Result<Vec<Self>> {
+        Self::list_on(Arc::new(Linux))
+    }
+
+    #[doc(hidden)]
+    pub fn list_on(host: Arc<dyn Host>) -> Result<Vec<Self>> {
+        Ok(devices(&host)?
+            .into_iter()
+            .filter(SysfsDevice::is_bnxt_re)
+            .map(Self)
+            .collect())
+    }
+
+    /// Its name, such as `bnxt_re0`.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Opens it. This refuses Broadcom's out-of-tree kernel driver.
+    pub fn open(&self) -> Result<Context> {
+        check_driver_abi(self.0.driver_abi)?;
+        Context::open(self.0.clone())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.name()).finish()
+    }
+}

@@ -1,0 +1,229 @@
+//! What follows a WQE's header: a scatter list, or the data itself.
+#![expect(unsafe_code, reason = "writes into rings")]
+
+use crate::abi::hardware::{HEADER_SLOTS, SLOT_BYTES, Slot, WqeHeader, WqeSge, wqe_flag, wqe_type};
+use crate::error::{Error, Result};
+
+/// One entry of a scatter list: a range of registered memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Sge {
+    /// Its first byte.
+    pub address: u64,
+    /// Its length in bytes.
+    pub length: u32,
+    /// The region's local key.
+    pub lkey: u32,
+}
+
+/// How much one WQE of a queue may carry.
+#[derive(Clone, Copy)]
+pub struct PayloadLimits {
+    pub sges: u32,
+    pub inline_bytes: u32,
+}
+
+/// # Safety
+/// `write` must fill no more slots than `measure` returned, and that must be within the limits.
+pub unsafe trait Payload {
+    /// The WQE flags that go with it.
+    const FLAGS: u8;
+
+    /// Its size in slots, and the message's length in bytes.
+    fn measure(&self, verb: &'static str, limits: PayloadLimits) -> Result<(u32, u64)>;
+
+    /// # Safety
+    /// `measure` must have succeeded, `to` have room for as many slots as it returned, and inline
+    /// pieces be readable.
+    unsafe fn write(&self, to: *mut Slot);
+}
+
+// SAFETY: one slot for each entry.
+unsafe impl Payload for [Sge] {
+    const FLAGS: u8 = 0;
+
+    #[inline(always)]
+    fn measure(&self, verb: &'static str, limits: PayloadLimits) -> Result<(u32, u64)> {
+        // Every queue takes one entry, and most requests have just that.
+        if let [sge] = self {
+            return Ok((1, sge.length.into()));
+        }
+        check_sge_count(verb, self.len(), limits.sges)?;
+        Ok((
+            self.len() as u32,
+            self.iter().map(|sge| u64::from(sge.length)).sum(),
+        ))
+    }
+
+    #[inline(always)]
+    unsafe fn write(&self, to: *mut Slot) {
+        for (
+            i,
+            &Sge {
+                address,
+                length,
+                lkey,
+            },
+        ) in self.iter().enumerate()
+        {
+            // SAFETY: the caller has room for every entry.
+            unsafe {
+                to.add(i).cast::<WqeSge>().write(WqeSge {
+                    address,
+                    lkey,
+                    length,
+                })
+            };
+        }
+    }
+}
+
+#[inline(always)]
+pub fn check_sge_count(verb: &'static str, count: usize, limit: u32) -> Result<()> {
+    if count > limit as usize {
+        std::hint::cold_path();
+        return Err(Error::limit(
+            verb,
+            "the number of SGEs",
+            count as u64,
+            limit.into(),
+        ));
+    }
+    Ok(())
+}
+
+/// A run of bytes to send inline.
+///
+/// # Safety
+/// `length` must give the same answer each time.
+pub unsafe trait Piece {
+    fn length(&self) -> usize;
+
+    fn start(&self) -> *const u8;
+}
+
+// SAFETY: a slice keeps its length.
+unsafe impl Piece for &[u8] {
+    #[inline(always)]
+    fn length(&self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn start(&self) -> *const u8 {
+        self.as_ptr()
+    }
+}
+
+// SAFETY: the length is a field.
+unsafe impl Piece for Sge {
+    #[inline(always)]
+    fn length(&self) -> usize {
+        self.length as usize
+    }
+
+    #[inline(always)]
+    fn start(&self) -> *const u8 {
+        std::ptr::with_exposed_provenance(self.address as usize)
+    }
+}
+
+/// Pieces that are joined in the WQE itself, with no gaps.
+pub struct Inline<'a, P>(pub &'a [P]);
+
+// SAFETY: the pieces' lengths add up to what was measured.
+unsafe impl<P: Piece> Payload for Inline<'_, P> {
+    const FLAGS: u8 = wqe_flag::INLINE;
+
+    #[inline(always)]
+    fn measure(&self, verb: &'static str, limits: PayloadLimits) -> Result<(u32, u64)> {
+        let length = self
+            .0
+            .iter()
+            .fold(0u64, |sum, piece| sum.saturating_add(piece.length() as u64));
+        if length > limits.inline_bytes.into() {
+            std::hint::cold_path();
+            return Err(Error::limit(
+                verb,
+                "the inline length",
+                length,
+                limits.inline_bytes.into(),
+            ));
+        }
+        Ok(((length as u32).div_ceil(SLOT_BYTES), length))
+    }
+
+    #[inline(always)]
+    unsafe fn write(&self, to: *mut Slot) {
+        let mut to = to.cast::<u8>();
+        for piece in self.0 {
+            // SAFETY: the caller has room for all pieces, which is less than 256 bytes.
+            unsafe {
+                copy_short(piece.start(), to, piece.length());
+                to = to.add(piece.length());
+            }
+        }
+    }
+}
+
+/// Copies up to 256 bytes as two blocks that may overlap, which is cheaper than calling `memcpy`.
+#[inline(always)]
+unsafe fn copy_short(from: *const u8, to: *mut u8, length: usize) {
+    let both_ends = |block: usize| {
+        // SAFETY: each arm below has `block <= length`.
+        unsafe {
+            to.copy_from_nonoverlapping(from, block);
+            to.add(length - block)
+                .copy_from_nonoverlapping(from.add(length - block), block);
+        }
+    };
+    match length {
+        33..=64 => both_ends(32),
+        16..=32 => both_ends(16),
+        8..=15 => both_ends(8),
+        65..=128 => both_ends(64),
+        129.. => both_ends(128),
+        4..=7 => both_ends(4),
+        2..=3 => both_ends(2),
+        1 => both_ends(1),
+        0 => {}
+    }
+}
+
+/// Writes a receive WQE, whose completion will carry `tag`.
+///
+/// # Safety
+/// `to` must have room for the header and the list, and for one SGE if the list is empty.
+#[inline(always)]
+pub unsafe fn write_receive(to: *mut Slot, tag: u32, list: &[Sge]) {
+    // The NIC needs one SGE, even if it is empty.
+    const EMPTY: &[Sge] = &[Sge {
+        address: 0,
+        length: 0,
+        lkey: 0,
+    }];
+    let list = if list.is_empty() { EMPTY } else { list };
+    let control = WqeHeader::control(wqe_type::RECEIVE, 0, HEADER_SLOTS + list.len() as u32);
+    // SAFETY: the caller has room. The header's second slot is never anything but zero.
+    unsafe {
+        to.write([control.into(), tag.into()]);
+        list.write(to.add(HEADER_SLOTS as usize));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_copies_move_exactly_their_bytes() {
+        let source: Vec<u8> = (0..=255).map(|byte| byte | 1).collect();
+        for length in 0..=256 {
+            let mut target = [0u8; 258];
+            // SAFETY: both have room.
+            unsafe { copy_short(source.as_ptr(), target[1..].as_mut_ptr(), length) };
+            assert_eq!(target[1..=length], source[..length]);
+            assert!(target[0] == 0 && target[length + 1..].iter().all(|&byte| byte == 0));
+        }
+    }
+}

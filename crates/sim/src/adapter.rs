@@ -135,6 +135,15 @@ impl Adapter {
         }
     }
 
+    /// Opens a context on it, just as [`bnxt_re::Device::open`] does on hardware.
+    pub fn open(&self) -> bnxt_re::Result<bnxt_re::Context> {
+        let removed = || io::Error::from_raw_os_error(libc::ENODEV);
+        let device = bnxt_re::Device::list_on(self.host())?.pop();
+        device
+            .ok_or_else(|| bnxt_re::Error::kernel("open_device")(removed()))?
+            .open()
+    }
+
     /// The chip and kernel that this adapter models.
     pub fn profile(&self) -> Profile {
         self.profile

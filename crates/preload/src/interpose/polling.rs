@@ -38,7 +38,9 @@ fn is_stock(function: PollCq) -> bool {
     unsafe {
         let mut library: libc::Dl_info = mem::zeroed();
         libc::dladdr(function as *const c_void, &raw mut library) != 0
-            && CStr::from_ptr(library.dli_fname).to_string_lossy().contains(STOCK_LIBRARY)
+            && CStr::from_ptr(library.dli_fname)
+                .to_string_lossy()
+                .contains(STOCK_LIBRARY)
     }
 }
 
@@ -47,10 +49,16 @@ fn real_open_device() -> Option<OpenDevice> {
     // SAFETY: the names are C strings, the symbol has this type, and the caller's own reference
     // keeps the library loaded.
     unsafe {
-        let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        let library = libc::dlopen(
+            c"libibverbs.so.1".as_ptr(),
+            libc::RTLD_LAZY | libc::RTLD_NOLOAD,
+        );
         let name = c"ibv_open_device".as_ptr();
         let Some(library) = ptr::NonNull::new(library) else {
-            return mem::transmute::<*mut c_void, Option<OpenDevice>>(libc::dlsym(libc::RTLD_NEXT, name));
+            return mem::transmute::<*mut c_void, Option<OpenDevice>>(libc::dlsym(
+                libc::RTLD_NEXT,
+                name,
+            ));
         };
         let function = libc::dlsym(library.as_ptr(), name);
         libc::dlclose(library.as_ptr());
@@ -66,7 +74,9 @@ unsafe extern "C" fn ibv_open_device(device: *mut c_void) -> *mut Context {
     // SAFETY: the caller meant the argument for it, and nobody else has the new context yet.
     unsafe {
         let opened = open_device(device);
-        if let Some(context) = opened.as_mut() && is_stock(context.poll_cq) {
+        if let Some(context) = opened.as_mut()
+            && is_stock(context.poll_cq)
+        {
             STOCK_POLL_CQ.get_or_init(|| context.poll_cq);
             context.poll_cq = poll_cq;
         }

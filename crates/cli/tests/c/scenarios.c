@@ -80,7 +80,8 @@ static void send_stream(struct end *end, uint32_t rkey)
 		wrs[1].wr.rdma.remote_addr = list[0].addr;
 		wrs[1].wr.rdma.rkey = wrs[2].wr.atomic.rkey = rkey;
 		wrs[2].wr.atomic.remote_addr = (uintptr_t)fetched;
-		wrs[2].wr.atomic.compare_add = 1;
+		/* Stock 44 takes the addend from `swap`. */
+		wrs[2].wr.atomic.compare_add = wrs[2].wr.atomic.swap = 1;
 		for (int i = 0; i < steps && id < MESSAGES; i++)
 			OK(post(end, &wrs[i]));
 	}

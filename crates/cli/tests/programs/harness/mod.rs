@@ -15,6 +15,7 @@ pub use process::{Outcome, Running, wait_until};
 pub use setup::{CHIPS, Provider, Setup, is_full_run};
 use tempfile::TempDir;
 
+const PATH: &str = "/usr/bin:/bin:/usr/sbin:/sbin";
 const NOBODY: u32 = 65534;
 /// Below the kernel's range for outgoing connections.
 const PORTS: std::ops::Range<u32> = 20000..30000;
@@ -68,9 +69,7 @@ impl Sandbox {
     pub fn plain(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new(program);
         command.current_dir(&self.0).env_clear();
-        command
-            .env("PATH", "/usr/bin:/bin:/usr/sbin:/sbin")
-            .env("HOME", self.0.path());
+        command.env("PATH", PATH).env("HOME", self.0.path());
         command.env("BNXT_RE_DIR", self.path("meeting"));
         command.env("LD_PRELOAD", self.path("libloopback.so"));
         command.envs(env::var_os("BNXT_RE_LOG").map(|value| ("BNXT_RE_LOG", value)));

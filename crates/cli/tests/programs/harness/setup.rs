@@ -20,9 +20,9 @@ static NEWEST: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
     } else {
         &cache
     };
-    let libraries = parent.join("bnxt-re-test/rdma-core-65/lib");
-    if libraries.exists() {
-        return Some(libraries);
+    let prefix = parent.join("bnxt-re-test/rdma-core-65");
+    if prefix.exists() {
+        return Some(prefix);
     }
     assert!(
         env::var_os("CI").is_none(),
@@ -96,8 +96,14 @@ impl Setup {
                 Stock65.on("p7"),
             ]
         };
-        setups.retain(|setup| cfg!(target_arch = "x86_64") || !setup.provider.is_stock());
+        setups.retain(|setup| setup.is_possible());
         setups
+    }
+
+    /// Stock needs x86-64 here, and the system's may be older than p7.
+    pub fn is_possible(self) -> bool {
+        let knows_chip = self.chip != "p7" || self.provider.has_65();
+        !self.provider.is_stock() || cfg!(target_arch = "x86_64") && knows_chip
     }
 
     pub(super) fn apply(self, command: &mut Command) {
@@ -105,8 +111,9 @@ impl Setup {
         if self.provider.is_stock() {
             command.args(["--provider", "stock"]);
         }
-        if let Some(libraries) = NEWEST.as_ref().filter(|_| self.provider.has_65()) {
-            command.env("LD_LIBRARY_PATH", libraries);
+        if let Some(prefix) = NEWEST.as_ref().filter(|_| self.provider.has_65()) {
+            command.env("LD_LIBRARY_PATH", prefix.join("lib"));
+            command.env("PATH", format!("{}/bin:{}", prefix.display(), super::PATH));
         }
     }
 }

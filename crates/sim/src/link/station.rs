@@ -28,6 +28,8 @@ impl Station {
     pub(super) fn join(fabric: Fabric, capture: u64) -> io::Result<Self> {
         let table = fabric.table();
         let (id, presence) = fabric.exclusively(|| {
+            // Processes mostly end without leaving.
+            discard_unused_rings(&fabric);
             let free = (0..MAX_STATIONS).find(|&seat| !is_taken(&fabric, seat));
             let index = free.ok_or_else(|| {
                 io::Error::other(format!("{MAX_STATIONS} processes already use the adapter"))
@@ -137,6 +139,13 @@ fn is_taken(fabric: &Fabric, seat: usize) -> bool {
     fabric.table().seats[seat].occupant.id.load(Acquire) != 0 && fabric.is_held(seat)
 }
 
+/// Gives back the rings' memory if no station is left. A failure only wastes it.
+fn discard_unused_rings(fabric: &Fabric) {
+    if !(0..MAX_STATIONS).any(|seat| is_taken(fabric, seat)) {
+        _ = fabric.discard_rings();
+    }
+}
+
 impl Drop for Station {
     fn drop(&mut self) {
         let (fabric, presence) = (&self.fabric, self.presence.take());
@@ -147,9 +156,7 @@ impl Drop for Station {
                 .id
                 .store(0, Release);
             drop(presence);
-            if !(0..MAX_STATIONS).any(|seat| is_taken(fabric, seat)) {
-                _ = fabric.discard_rings();
-            }
+            discard_unused_rings(fabric);
         });
     }
 }

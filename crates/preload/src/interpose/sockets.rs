@@ -40,12 +40,11 @@ unsafe fn gather(message: &msghdr) -> Vec<u8> {
 }
 
 unsafe fn view<'a>(bytes: *const c_void, length: usize) -> &'a [u8] {
-    // SAFETY: the caller vouches for the bytes.
     if bytes.is_null() {
-        &[]
-    } else {
-        unsafe { slice::from_raw_parts(bytes.cast(), length) }
+        return &[];
     }
+    // SAFETY: the caller vouches for the bytes.
+    unsafe { slice::from_raw_parts(bytes.cast(), length) }
 }
 
 /// Gives port 0, which is the kernel's, and as good as any for the program's own end.

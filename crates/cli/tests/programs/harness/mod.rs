@@ -4,12 +4,12 @@ mod build;
 mod process;
 mod setup;
 
+use std::fs;
 use std::os::unix::fs::{MetadataExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::{env, fs};
 
 pub use process::{Outcome, Running, wait_until};
 pub use setup::{CHIPS, Provider, Setup, is_full_run};
@@ -72,7 +72,6 @@ impl Sandbox {
         command.env("PATH", PATH).env("HOME", self.0.path());
         command.env("BNXT_RE_DIR", self.path("meeting"));
         command.env("LD_PRELOAD", self.path("libloopback.so"));
-        command.envs(env::var_os("BNXT_RE_LOG").map(|value| ("BNXT_RE_LOG", value)));
         if is_root() {
             command.uid(NOBODY).gid(NOBODY);
         }

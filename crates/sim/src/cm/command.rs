@@ -3,17 +3,17 @@
 use std::io;
 use std::net::SocketAddr;
 
+use bnxt_re::QpState;
 use bnxt_re::abi::rdma_cm::{
     AF_IB, Accept, AnyAddress, Bind, BindIp, CommandHeader, Connect, CreateId, EventCount,
     GetEvent, IbAddress, Id, IdAndValue, InetAddress, Query, QueryPathReply, Reject, ResolveAddr,
     ResolveIp, SetOption, command, option, query, reject_reason,
 };
-use bnxt_re::abi::rdma_cm::{qp_state, qp_type};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::channel::{ChannelId, Handle};
 use super::describe;
-use super::endpoint::{Endpoint, Platform, errno, require};
+use super::endpoint::{Endpoint, Platform, RC, errno, require};
 use super::switchboard::Switchboard;
 use crate::services::Sender;
 
@@ -159,7 +159,7 @@ impl Command<'_> {
             option::REUSEADDR => endpoint.set_reusable(platform, flag()?)?,
             option::AFONLY => endpoint.set_one_family(platform, flag()?)?,
             option::ACK_TIMEOUT => {
-                require(endpoint.qp_type == qp_type::RC)?;
+                require(endpoint.qp_type == RC)?;
                 endpoint.ack_timeout = Some(byte()? & ACK_TIMEOUT_MASK);
             }
             // librdmacm then asks for the route instead.
@@ -253,9 +253,9 @@ impl Command<'_> {
 
     fn qp_attributes(&mut self, query: Query) -> io::Result<()> {
         self.reply(query.response, |this| {
-            require(query.argument <= qp_state::ERROR.into())?;
+            require(query.argument <= QpState::Error as u32)?;
             this.board
-                .qp_attributes(this.own(query.id)?, query.argument as u8)
+                .qp_attributes(this.own(query.id)?, query.argument)
         })
     }
 

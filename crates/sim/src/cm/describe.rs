@@ -3,17 +3,18 @@
 use std::io;
 use std::net::SocketAddr;
 
+use bnxt_re::abi::qp_state::QpMask;
 use bnxt_re::abi::rdma_cm::{
     AF_IB, AnyAddress, IbAddress, InetAddress, PackedPath, QpAttr, QueryAddrReply, QueryRouteReply,
     UDP_QKEY, UserPath, padded,
 };
-use bnxt_re::abi::rdma_cm::{access, qp_mask, qp_state, qp_type};
 use bnxt_re::abi::uverbs::AhAttr;
+use bnxt_re::{Access, QpState};
 use zerocopy::IntoBytes;
 
 use super::addressing::service_id;
 use super::connection::{Connection, State};
-use super::endpoint::{Endpoint, Platform, errno};
+use super::endpoint::{Endpoint, Platform, UD, errno};
 use crate::gid;
 use crate::model::{GUID, MTU_4096, PORT};
 use crate::wire::DEFAULT_PKEY;
@@ -148,80 +149,73 @@ pub fn address_vector(platform: &Platform, endpoint: &Endpoint) -> AhAttr {
     }
 }
 
+const INIT: u32 = QpState::Init as u32;
+const RTR: u32 = QpState::ReadyToReceive as u32;
+const RTS: u32 = QpState::ReadyToSend as u32;
+
 /// The attributes that take the ID's QP to `state`.
 pub fn qp_attributes(
     platform: &Platform,
     endpoint: &Endpoint,
     connection: Option<&Connection>,
-    state: u8,
+    state: u32,
 ) -> io::Result<QpAttr> {
     use State::*;
-    let initial = QpAttr {
-        mask: qp_mask::STATE | qp_mask::PKEY_INDEX | qp_mask::PORT,
-        qp_state: state.into(),
+    let with = |mask: QpMask| QpAttr {
+        mask: (mask | QpMask::STATE).bits(),
+        qp_state: state,
         port_num: PORT,
         rq_psn: endpoint.receive_psn,
         ..QpAttr::default()
     };
-    if endpoint.qp_type == qp_type::UD {
+    let initial = |mask| with(mask | QpMask::PKEY_INDEX | QpMask::PORT);
+    if endpoint.qp_type == UD {
         return Ok(QpAttr {
-            mask: initial.mask | qp_mask::QKEY,
             qkey: UDP_QKEY,
-            ..initial
+            ..initial(QpMask::QKEY)
         });
     }
-    let closed = QpAttr {
-        mask: initial.mask | qp_mask::ACCESS_FLAGS,
-        ..initial
+    let Some(connection) = connection else {
+        return Ok(initial(QpMask::ACCESS_FLAGS));
     };
-    let Some(Connection {
-        terms,
-        state: progress,
-        ..
-    }) = connection
-    else {
-        return Ok(closed);
-    };
+    let terms = connection.terms;
     let knows_peer = matches!(
-        progress,
+        connection.state,
         RequestReceived | ReplySent | ReplyReceived | Established
     );
     match state {
-        qp_state::INIT if knows_peer || *progress == RequestSent => Ok(QpAttr {
-            qp_access_flags: match terms.responder_resources {
-                0 => access::REMOTE_WRITE,
-                _ => access::REMOTE_WRITE | access::REMOTE_READ | access::REMOTE_ATOMIC,
-            },
-            ..closed
-        }),
-        qp_state::RTR if knows_peer => Ok(QpAttr {
-            mask: qp_mask::STATE
-                | qp_mask::AV
-                | qp_mask::PATH_MTU
-                | qp_mask::DEST_QPN
-                | qp_mask::RQ_PSN
-                | qp_mask::MAX_DEST_RD_ATOMIC
-                | qp_mask::MIN_RNR_TIMER,
-            ah_attr: address_vector(platform, endpoint),
-            path_mtu: MTU_4096.into(),
-            dest_qp_num: terms.remote_qp_number,
-            max_dest_rd_atomic: terms.responder_resources,
-            ..initial
-        }),
-        qp_state::RTS if knows_peer => Ok(QpAttr {
-            mask: qp_mask::STATE
-                | qp_mask::SQ_PSN
-                | qp_mask::RETRY_CNT
-                | qp_mask::RNR_RETRY
-                | qp_mask::MAX_QP_RD_ATOMIC
-                | qp_mask::TIMEOUT,
-            sq_psn: terms.send_psn,
-            retry_cnt: terms.retry_count,
-            rnr_retry: terms.rnr_retry_count,
-            max_rd_atomic: terms.initiator_depth,
-            timeout: endpoint.ack_timeout.unwrap_or(terms.ack_timeout),
-            ..initial
-        }),
+        INIT if knows_peer || connection.state == RequestSent => {
+            let mut access = Access::REMOTE_WRITE;
+            access.set(
+                Access::REMOTE_READ | Access::REMOTE_ATOMIC,
+                terms.responder_resources > 0,
+            );
+            Ok(QpAttr {
+                qp_access_flags: access.bits(),
+                ..initial(QpMask::ACCESS_FLAGS)
+            })
+        }
+        RTR if knows_peer => {
+            let path = QpMask::AV | QpMask::PATH_MTU | QpMask::DEST_QPN | QpMask::RQ_PSN;
+            Ok(QpAttr {
+                ah_attr: address_vector(platform, endpoint),
+                path_mtu: MTU_4096.into(),
+                dest_qp_num: terms.remote_qp_number,
+                max_dest_rd_atomic: terms.responder_resources,
+                ..with(path | QpMask::MAX_DEST_RD_ATOMIC | QpMask::MIN_RNR_TIMER)
+            })
+        }
+        RTS if knows_peer => {
+            let retries = QpMask::RETRY_CNT | QpMask::RNR_RETRY | QpMask::TIMEOUT;
+            Ok(QpAttr {
+                sq_psn: terms.send_psn,
+                retry_cnt: terms.retry_count,
+                rnr_retry: terms.rnr_retry_count,
+                max_rd_atomic: terms.initiator_depth,
+                timeout: endpoint.ack_timeout.unwrap_or(terms.ack_timeout),
+                ..with(retries | QpMask::SQ_PSN | QpMask::MAX_QP_RD_ATOMIC)
+            })
+        }
         _ => Err(errno(libc::EINVAL)),
     }
 }

@@ -5,9 +5,15 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use bnxt_re::abi::qp_state::QpType;
+
 use super::channel::ChannelId;
 use super::message::CommId;
 use crate::link::{PortClaim, PortTicket, PortUse, Station};
+
+/// A program may name any QP type for an ID, but only these can be connected.
+pub const RC: u8 = QpType::Rc as u8;
+pub const UD: u8 = QpType::Ud as u8;
 
 const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;

@@ -4,13 +4,12 @@ use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
 
-use bnxt_re::abi::rdma_cm::qp_type;
 use bnxt_re::abi::rdma_cm::{ConnParam, Event, QpAttr, event, port_space, reject_reason};
 
 use super::addressing::Call;
 use super::channel::{Channel, ChannelId, Handle, Readiness};
 use super::connection::{Connection, Notice, State, WrongState};
-use super::endpoint::{Endpoint, Platform, Stage, errno, require};
+use super::endpoint::{Endpoint, Platform, RC, Stage, UD, errno, require};
 use super::manager::{Manager, Report};
 use super::message::{CommId, LookupReply, Message, RELIABLE_CONNECTION, Reject, lookup_status};
 use super::{describe, translate};
@@ -78,8 +77,8 @@ impl Switchboard {
         asked_type: u8,
     ) -> io::Result<Handle> {
         let qp_type = match space {
-            port_space::TCP => qp_type::RC,
-            port_space::UDP | port_space::IPOIB => qp_type::UD,
+            port_space::TCP => RC,
+            port_space::UDP | port_space::IPOIB => UD,
             port_space::IB => asked_type,
             _ => return Err(errno(libc::EINVAL)),
         };
@@ -224,7 +223,7 @@ impl Switchboard {
         param: Option<&ConnParam>,
     ) -> io::Result<()> {
         let (endpoint, _) = self.endpoint(handle);
-        if endpoint.qp_type == qp_type::UD {
+        if endpoint.qp_type == UD {
             let reply = translate::lookup_reply(endpoint, &param.copied().unwrap_or_default())?;
             return self.act(handle, |connection| connection.answer(wire, reply));
         }
@@ -244,7 +243,7 @@ impl Switchboard {
         reason: u16,
         data: &[u8],
     ) -> io::Result<()> {
-        if self.endpoint(handle).0.qp_type == qp_type::UD {
+        if self.endpoint(handle).0.qp_type == UD {
             let refusal = LookupReply {
                 private_data: translate::private_data(data)?,
                 ..LookupReply::with_status(lookup_status::REJECTED)
@@ -278,7 +277,7 @@ impl Switchboard {
         Ok(())
     }
 
-    pub fn qp_attributes(&self, handle: Handle, state: u8) -> io::Result<QpAttr> {
+    pub fn qp_attributes(&self, handle: Handle, state: u32) -> io::Result<QpAttr> {
         let endpoint = &self.endpoints[&handle];
         require(endpoint.has_device())?;
         describe::qp_attributes(&self.platform, endpoint, self.connection(handle), state)
@@ -341,7 +340,7 @@ impl Switchboard {
             Message::Lookup(lookup) => (Call::parse(lookup.service_id, &lookup.private_data), None),
             _ => (None, None),
         };
-        let qp_type = request.map_or(qp_type::UD, |_| qp_type::RC);
+        let qp_type = request.map_or(UD, |_| RC);
         let found = call.and_then(|call| Some((self.listener(&call, qp_type)?, call)));
         let Some((listening, call)) = found else {
             return self.turn_away(wire, connection);

@@ -2,7 +2,6 @@
 
 use std::io;
 
-use bnxt_re::abi::rdma_cm::qp_type;
 use bnxt_re::abi::rdma_cm::{ConnParam, Event, UDP_QKEY, UdParam, event, padded};
 use bnxt_re::abi::uverbs::AhAttr;
 use zerocopy::{Immutable, IntoBytes};
@@ -10,7 +9,7 @@ use zerocopy::{Immutable, IntoBytes};
 use super::addressing::{Call, service_id};
 use super::connection::{MAX_RETRIES, Notice, RESPONSE_TIMEOUT};
 use super::describe::{self, ACK_TIMEOUT, HOP_LIMIT};
-use super::endpoint::{Endpoint, Platform, errno, require};
+use super::endpoint::{Endpoint, Platform, RC, UD, errno, require};
 use super::message::{
     Lookup, LookupReply, Message, PERMISSIVE_LID, RELIABLE_CONNECTION, Reply, Request,
     lookup_status,
@@ -30,7 +29,7 @@ pub fn private_data<const N: usize>(bytes: &[u8]) -> io::Result<[u8; N]> {
 /// The request or lookup for `call`, but for the sender's ID.
 pub fn opening(endpoint: &Endpoint, call: &Call, param: &ConnParam) -> io::Result<Message> {
     let too_long = || errno(libc::EINVAL);
-    if endpoint.qp_type == qp_type::UD {
+    if endpoint.qp_type == UD {
         return Ok(Message::Lookup(Lookup {
             local_id: 0,
             partition_key: DEFAULT_PKEY,
@@ -38,7 +37,7 @@ pub fn opening(endpoint: &Endpoint, call: &Call, param: &ConnParam) -> io::Resul
             private_data: call.to_private_data().ok_or_else(too_long)?,
         }));
     }
-    require(endpoint.qp_type == qp_type::RC)?;
+    require(endpoint.qp_type == RC)?;
     Ok(Message::Request(Request {
         local_id: 0,
         service_id: call.service_id(),

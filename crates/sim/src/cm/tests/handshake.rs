@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use bnxt_re::QpState::{self, ReadyToReceive, ReadyToSend};
 use bnxt_re::abi::rdma_cm::port_space::{TCP, UDP};
 use bnxt_re::abi::rdma_cm::*;
 
@@ -9,9 +10,9 @@ use crate::services::Datagram;
 
 const CONSUMER: i32 = reject_reason::CONSUMER as i32;
 
-fn attributes(process: &mut Process, id: u32, state: u8) -> QpAttr {
+fn attributes(process: &mut Process, id: u32, state: QpState) -> QpAttr {
     process
-        .query(command::INIT_QP_ATTR, id, state.into())
+        .query(command::INIT_QP_ATTR, id, state as u32)
         .unwrap()
 }
 
@@ -56,9 +57,9 @@ fn a_handshake_carries_private_data_and_gives_both_qps_matching_attributes() {
     assert_eq!(heard.private_data(), [2; 196]);
 
     let [client_rtr, client_rts] =
-        [qp_state::RTR, qp_state::RTS].map(|s| attributes(&mut client, active, s));
+        [ReadyToReceive, ReadyToSend].map(|s| attributes(&mut client, active, s));
     let [server_rtr, server_rts] =
-        [qp_state::RTR, qp_state::RTS].map(|s| attributes(&mut server, request.id, s));
+        [ReadyToReceive, ReadyToSend].map(|s| attributes(&mut server, request.id, s));
     assert_eq!(
         (client_rtr.dest_qp_num, server_rtr.dest_qp_num),
         (SERVER_QP, CLIENT_QP)

@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::{fmt, io};
 
+use crate::abi::rdma_cm::reject_reason;
+
 /// The result of a verb.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -59,6 +61,17 @@ pub enum Error {
         /// What is lacking.
         reason: Cow<'static, str>,
     },
+    /// The peer, or its kernel, will not have the connection.
+    #[error("{verb}: {} (reject reason {reason})", rejection(*reason))]
+    #[non_exhaustive]
+    Rejected {
+        /// What was asked.
+        verb: &'static str,
+        /// The standard's code: 8 if nothing listens, and 28 if the program has refused.
+        reason: u16,
+        /// What the peer sent along, followed by zeroes.
+        private_data: Box<[u8]>,
+    },
     /// The adapter or its kernel driver broke its side of the contract.
     #[error("{verb}: {reason}")]
     #[non_exhaustive]
@@ -105,6 +118,10 @@ impl Error {
         }
     }
 
+    pub(crate) fn from_errno(verb: &'static str, errno: i32) -> Self {
+        Self::kernel(verb)(io::Error::from_raw_os_error(errno))
+    }
+
     /// For `map_err`.
     pub fn kernel(verb: &'static str) -> impl Fn(io::Error) -> Self {
         move |source| Self::Kernel { verb, source }
@@ -119,6 +136,7 @@ impl Error {
             Self::Limit { .. } | Self::Invalid { .. } => libc::EINVAL,
             Self::QueueFull { .. } => libc::ENOMEM,
             Self::Unsupported { .. } => libc::EOPNOTSUPP,
+            Self::Rejected { .. } => libc::ECONNREFUSED,
             Self::Device { .. } => libc::EIO,
         }
     }
@@ -139,7 +157,21 @@ fn remedy(verb: &str, source: &io::Error) -> &'static str {
         ("open_device", Some(libc::EACCES | libc::EPERM | libc::ENOENT)) => {
             "; check the nodes in /dev/infiniband and their permissions"
         }
+        ("open_rdma_cm", Some(libc::EACCES | libc::ENOENT)) => {
+            "; check /dev/infiniband/rdma_cm, which the module rdma_ucm provides"
+        }
+        ("listen", Some(libc::EADDRNOTAVAIL)) => {
+            "; the address is not the adapter's, or the port is in use"
+        }
         _ => "",
+    }
+}
+
+fn rejection(reason: u16) -> &'static str {
+    match reason {
+        reject_reason::TIMEOUT => "the peer has given up",
+        reject_reason::INVALID_SERVICE_ID => "nothing listens there",
+        _ => "the peer has refused",
     }
 }
 

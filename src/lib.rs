@@ -10,6 +10,11 @@
 //! (`post_raw`, [`Sge`], [`MemoryRegion`]) is `unsafe` and takes any registered memory. Both can
 //! be used on the same queue.
 //!
+//! # Connections
+//!
+//! [`Context::listen`] and [`QueuePair::connect_to`] connect by socket address, as librdmacm does.
+//! With the feature `tokio`, each wait for a completion or a connection has an `_async` twin.
+//!
 //! # Threads
 //!
 //! [`SendQueue`], [`RecvQueue`] and [`CompletionQueue`] each have one owner and take no lock, and
@@ -25,6 +30,9 @@ compile_error!("bnxt-re has device barriers for Linux on x86-64 and little-endia
 // The hidden modules serve the other crates of this workspace, and may change in any release.
 #[doc(hidden)]
 pub mod abi;
+#[cfg(feature = "tokio")]
+mod awaiting;
+mod connect;
 #[doc(hidden)]
 pub mod cq;
 mod error;
@@ -44,6 +52,7 @@ pub use self::{
     abi::capabilities::{Chip, WqeMode},
     abi::outcome::{Opcode, Status},
     abi::qp_state::{Mtu, QpState},
+    connect::{ConnectRequest, Connection, Listener},
     error::{Error, Refused, Result},
     kernel::discovery::GidEntry,
     queue::size::{Limits, QpCapacity},

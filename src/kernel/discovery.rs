@@ -89,6 +89,10 @@ impl SysfsDevice {
         }
     }
 
+    pub fn guid(&self) -> Option<u64> {
+        u64::from_str_radix(&self.attribute("node_guid")?.replace(':', ""), 16).ok()
+    }
+
     pub fn open(&self) -> Result<Box<dyn DeviceFile>> {
         self.host
             .open(&self.node)

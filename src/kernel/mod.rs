@@ -8,4 +8,5 @@ pub mod events;
 pub mod linux;
 pub mod object;
 pub mod pages;
+pub mod rdma_cm;
 pub mod uverbs;

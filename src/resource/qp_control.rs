@@ -58,7 +58,7 @@ pub struct Qp<T: Held> {
     pub(super) control: Mutex<Control>,
     pub(super) memory: Option<DeviceMemory<T>>,
     pub(super) seats: [Seat<T>; 2],
-    pub(super) srq: Option<Arc<Srq<T>>>,
+    pub(crate) srq: Option<Arc<Srq<T>>>,
     pub pd: Arc<Object>,
 }
 

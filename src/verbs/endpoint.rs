@@ -13,10 +13,10 @@ use crate::error::{Error, Result};
 
 /// About 67 ms.
 const TIMEOUT: u8 = 14;
-const RETRIES: u8 = 7;
+pub(crate) const RETRIES: u8 = 7;
 /// 0.64 ms, and for ever.
-const RNR_TIMER: u8 = 12;
-const RNR_RETRIES: u8 = 7;
+pub(crate) const RNR_TIMER: u8 = 12;
+pub(crate) const RNR_RETRIES: u8 = 7;
 
 /// All that a peer needs to reach a queue pair. Send it by any means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

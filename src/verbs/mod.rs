@@ -36,3 +36,4 @@ pub use route::{AddressHandle, Route};
 pub use send::{Batch, SendQueue};
 
 use buffer::Loan;
+pub(crate) use endpoint::{RETRIES, RNR_RETRIES, RNR_TIMER};

@@ -140,6 +140,10 @@ impl<K: Transport> QueuePair<K> {
         self.qp().capacity
     }
 
+    pub(crate) fn has_srq(&self) -> bool {
+        self.qp().srq.is_some()
+    }
+
     /// The domain that it was made in.
     pub fn pd(&self) -> &ProtectionDomain {
         &self.send.pd

@@ -1,0 +1,110 @@
+//! The waits of the public API as futures for tokio.
+//!
+//! None holds a completion, a buffer or a request across an `await`, so cancelling loses nothing.
+#![expect(unsafe_code, reason = "registers descriptors with the runtime")]
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::task::coop::consume_budget;
+
+use crate::connect::Handshake;
+use crate::error::{Error, Result};
+use crate::kernel::events::Deadline;
+use crate::{Completion, CompletionQueue, ConnectRequest, Connection, Listener, QueuePair, Rc};
+
+/// Sleeps until a read may succeed. The runtime watches the descriptor only meanwhile.
+async fn readable(verb: &'static str, file: BorrowedFd<'_>) -> Result<()> {
+    // SAFETY: a borrowed descriptor stays open, and the same, for as long as it is held.
+    let watched = unsafe { AsyncFd::register_with_interest(file, Interest::READABLE) };
+    let watched = watched.map_err(|refusal| Error::kernel(verb)(refusal.into()))?;
+    watched
+        .readable()
+        .await
+        .map(drop)
+        .map_err(Error::kernel(verb))
+}
+
+async fn finish(verb: &'static str, mut handshake: Handshake<'_>) -> Result<Connection> {
+    while !handshake.advance(Deadline::after(Duration::ZERO))? {
+        readable(verb, handshake.as_fd()).await?;
+    }
+    handshake.into_connection()
+}
+
+impl CompletionQueue {
+    /// Awaits the next completion. The CQ needs a channel, and should have that to itself.
+    ///
+    /// If this is cancelled, the completion stays in the CQ.
+    pub async fn wait_async(&mut self) -> Result<Completion> {
+        const VERB: &str = "wait_async";
+        let no_channel = || Error::invalid(VERB, "the CQ was not made on a completion channel");
+        let channel = self.channel().ok_or_else(no_channel)?.clone();
+        // A CQ that is never empty must not starve the runtime's other tasks.
+        consume_budget().await;
+        let mut armed = false;
+        loop {
+            if let Some(completion) = self.poll()? {
+                return Ok(completion);
+            }
+            if armed {
+                readable(VERB, channel.as_fd()).await?;
+                armed = channel.next_event(Duration::ZERO)?.is_none();
+            } else {
+                // A completion from before the arm may give no event, so poll once more.
+                self.arm();
+                armed = true;
+            }
+        }
+    }
+}
+
+impl Listener {
+    /// Awaits the next request. If this is cancelled, the request stays with the listener.
+    pub async fn next_request_async(&mut self) -> Result<ConnectRequest> {
+        consume_budget().await;
+        loop {
+            if let Some(request) = self.next_request(Duration::ZERO)? {
+                return Ok(request);
+            }
+            readable("next_request", self.as_fd()).await?;
+        }
+    }
+}
+
+impl ConnectRequest {
+    /// As [`accept`](Self::accept). If this is cancelled, the peer is refused or disconnected, and
+    /// the QP may need a [reset](QueuePair::reset).
+    pub async fn accept_async(
+        self,
+        qp: &mut QueuePair<Rc>,
+        private_data: &[u8],
+    ) -> Result<Connection> {
+        finish("accept", self.start(qp, private_data)?).await
+    }
+}
+
+impl QueuePair<Rc> {
+    /// As [`connect_to`](Self::connect_to). If this is cancelled, the request is withdrawn and the
+    /// QP stays in INIT.
+    pub async fn connect_to_async(
+        &mut self,
+        address: SocketAddr,
+        private_data: &[u8],
+    ) -> Result<Connection> {
+        finish("connect", Handshake::connect(self, address, private_data)?).await
+    }
+}
+
+impl Connection {
+    /// Awaits the peer's disconnection or death. Cancelling this changes nothing.
+    pub async fn wait_for_end_async(&mut self) -> Result<()> {
+        while !self.wait_for_end(Duration::ZERO)? {
+            readable("wait_for_end", self.as_fd()).await?;
+        }
+        Ok(())
+    }
+}

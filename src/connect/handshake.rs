@@ -1,0 +1,250 @@
+//! The steps from a request to a connection, for the blocking and the asynchronous calls alike.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use zerocopy::FromBytes;
+
+use super::connection::{Connection, Ends, carrying};
+use crate::abi::rdma_cm::{ConnParam, Event, event};
+use crate::error::{Error, Result};
+use crate::kernel::events::Deadline;
+use crate::kernel::rdma_cm::CmId;
+use crate::verbs::{RETRIES, RNR_RETRIES, RNR_TIMER};
+use crate::{Mtu, QpAttributes, QpState, QueuePair, Rc, Route};
+
+/// The room for private data in a request, after the addresses, and in a reply.
+const REQUEST_DATA: u8 = 56;
+const REPLY_DATA: u8 = 196;
+
+impl QueuePair<Rc> {
+    /// Connects to whatever listens at `address`, which moves the QP from INIT to RTS.
+    ///
+    /// Post the receives for the peer's first messages before. The peer gets `private_data`, of up
+    /// to 56 bytes, with the request. After a refusal or a time-out the QP can try again.
+    pub fn connect_to(
+        &mut self,
+        address: SocketAddr,
+        private_data: &[u8],
+        timeout: Duration,
+    ) -> Result<Connection> {
+        Handshake::connect(self, address, private_data)?.finish(timeout)
+    }
+}
+
+/// A connection in the making. Dropping it tells the peer that there will be none.
+pub struct Handshake<'a> {
+    verb: &'static str,
+    id: CmId,
+    qp: &'a mut QueuePair<Rc>,
+    ours: ConnParam,
+    theirs: ConnParam,
+    /// The peer has disconnected already.
+    ended: bool,
+}
+
+pub fn param_of(event: &Event) -> ConnParam {
+    ConnParam::read_from_prefix(&event.param)
+        .map(|(param, _)| param)
+        .unwrap_or_default()
+}
+
+impl<'a> Handshake<'a> {
+    /// Starts the active end.
+    pub fn connect(
+        qp: &'a mut QueuePair<Rc>,
+        address: SocketAddr,
+        private_data: &[u8],
+    ) -> Result<Self> {
+        const VERB: &str = "connect";
+        let ours = offer(VERB, qp, private_data, REQUEST_DATA)?;
+        let host = qp.pd().context().sysfs().host.clone();
+        let id = CmId::new(host).map_err(Error::kernel("open_rdma_cm"))?;
+        id.resolve_address(address).map_err(Error::kernel(VERB))?;
+        Ok(Self {
+            verb: VERB,
+            id,
+            qp,
+            ours,
+            theirs: ConnParam::default(),
+            ended: false,
+        })
+    }
+
+    /// Starts the passive end, for a request that came with `theirs`.
+    pub(super) fn accept(
+        qp: &'a mut QueuePair<Rc>,
+        id: CmId,
+        theirs: ConnParam,
+        private_data: &[u8],
+    ) -> Result<Self> {
+        const VERB: &str = "accept";
+        let mut ours = offer(VERB, qp, private_data, REPLY_DATA)?;
+        ours.responder_resources = ours.responder_resources.min(theirs.responder_resources);
+        ours.initiator_depth = ours.initiator_depth.min(theirs.initiator_depth);
+        let handshake = Self {
+            verb: VERB,
+            id,
+            qp,
+            ours,
+            theirs,
+            ended: false,
+        };
+        handshake.ends()?;
+        handshake.bring_up()?;
+        handshake.id.accept(ours).map_err(handshake.aborted())?;
+        Ok(handshake)
+    }
+
+    /// Takes events until the deadline. True once the connection stands.
+    pub fn advance(&mut self, deadline: Deadline) -> Result<bool> {
+        let kernel = Error::kernel(self.verb);
+        while let Some(event) = self.id.next_event(deadline).map_err(&kernel)? {
+            match event.kind {
+                event::ADDR_RESOLVED => {
+                    self.ends()?;
+                    self.id.resolve_route().map_err(&kernel)?;
+                }
+                event::ROUTE_RESOLVED => self.id.connect(self.ours).map_err(&kernel)?,
+                event::CONNECT_RESPONSE => {
+                    self.theirs = param_of(&event);
+                    self.bring_up()?;
+                    self.id.confirm().map_err(self.aborted())?;
+                    return Ok(true);
+                }
+                // A peer whose confirmation was lost may have sent its messages and left.
+                event::ESTABLISHED | event::DISCONNECTED => {
+                    self.ended = event.kind == event::DISCONNECTED;
+                    return Ok(true);
+                }
+                _ => self.check(&event)?,
+            }
+        }
+        Ok(false)
+    }
+
+    fn check(&self, event: &Event) -> Result<()> {
+        let errno = match event.kind {
+            event::REJECTED => {
+                return Err(Error::Rejected {
+                    verb: self.verb,
+                    reason: event.status as u16,
+                    private_data: param_of(event).private_data().into(),
+                });
+            }
+            event::DEVICE_REMOVAL => libc::ENODEV,
+            event::ADDR_ERROR | event::ROUTE_ERROR | event::CONNECT_ERROR | event::UNREACHABLE => {
+                event.status.saturating_abs()
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::from_errno(self.verb, errno))
+    }
+
+    pub(super) fn finish(mut self, timeout: Duration) -> Result<Connection> {
+        if !self.advance(Deadline::after(timeout))? {
+            return Err(Error::from_errno(self.verb, libc::ETIMEDOUT));
+        }
+        self.into_connection()
+    }
+
+    pub fn into_connection(self) -> Result<Connection> {
+        Ok(Connection {
+            ends: self.ends()?,
+            id: self.id,
+            private_data: self.theirs.private_data().into(),
+            qp_number: self.qp.number(),
+            ended: self.ended,
+        })
+    }
+
+    fn ends(&self) -> Result<Ends> {
+        Ends::of(&self.id, self.qp.pd().context(), self.verb)
+    }
+
+    /// For `map_err`. A peer that has given up makes the next step fail with a bare `EINVAL`.
+    fn aborted(&self) -> impl Fn(io::Error) -> Error {
+        |error| match error.raw_os_error() {
+            Some(libc::EINVAL) => Error::from_errno(self.verb, libc::ECONNABORTED),
+            _ => Error::kernel(self.verb)(error),
+        }
+    }
+
+    /// Moves the QP to RTS, on the terms that the handshake has settled.
+    fn bring_up(&self) -> Result<()> {
+        let terms = |state| self.id.qp_attributes(state).map_err(self.aborted());
+        let (receiving, sending) = (
+            terms(QpState::ReadyToReceive)?,
+            terms(QpState::ReadyToSend)?,
+        );
+        let unknown = || {
+            Error::device(
+                self.verb,
+                format!("MTU code {} is unknown", receiving.path_mtu),
+            )
+        };
+        let way = receiving.ah_attr;
+        let route = Route {
+            traffic_class: way.traffic_class,
+            service_level: way.sl,
+            hop_limit: way.hop_limit,
+            flow_label: way.flow_label,
+            ..Route::new(way.dgid.into(), way.sgid_index)
+        };
+        let to_receive = QpAttributes::new()
+            .state(QpState::ReadyToReceive)
+            .route(&route)
+            .mtu(Mtu::from_kernel(receiving.path_mtu as u8).ok_or_else(unknown)?)
+            .peer_qp(receiving.dest_qp_num)
+            .recv_psn(receiving.rq_psn)
+            .incoming_reads(
+                receiving
+                    .max_dest_rd_atomic
+                    .min(self.ours.responder_resources),
+            )
+            .rnr_timer(RNR_TIMER);
+        let to_send = QpAttributes::new()
+            .state(QpState::ReadyToSend)
+            .send_psn(sending.sq_psn)
+            .outgoing_reads(sending.max_rd_atomic.min(self.ours.initiator_depth))
+            .timeout(sending.timeout)
+            .retries(sending.retry_cnt)
+            .rnr_retries(sending.rnr_retry);
+        self.qp.modify(&to_receive)?;
+        self.qp.modify(&to_send)
+    }
+}
+
+impl AsFd for Handshake<'_> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.id.as_fd()
+    }
+}
+
+/// What this end proposes.
+fn offer(
+    verb: &'static str,
+    qp: &QueuePair<Rc>,
+    private_data: &[u8],
+    room: u8,
+) -> Result<ConnParam> {
+    let state = qp.query()?.state;
+    if state != QpState::Init {
+        return Err(Error::invalid(
+            verb,
+            format!("the QP is in {state}, but must be in INIT"),
+        ));
+    }
+    let reads = qp.pd().context().limits().reads_in_flight;
+    Ok(ConnParam {
+        qp_num: qp.number(),
+        srq: qp.has_srq().into(),
+        responder_resources: reads,
+        initiator_depth: reads,
+        retry_count: RETRIES,
+        rnr_retry_count: RNR_RETRIES,
+        ..carrying(verb, private_data, room)?
+    })
+}

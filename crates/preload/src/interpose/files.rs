@@ -69,6 +69,21 @@ fn map(
     Ok(mem::ManuallyDrop::new(mapping).as_mut_ptr().cast())
 }
 
+/// What `mmap` returns, if `fd` is a device node.
+pub fn map_if_ours(
+    length: usize,
+    protection: c_int,
+    flags: c_int,
+    fd: c_int,
+    offset: i64,
+) -> Option<*mut c_void> {
+    if flags & libc::MAP_ANONYMOUS != 0 {
+        return None;
+    }
+    let result = descriptors::with_node(fd, |node| map(node, length, protection, flags, offset))?;
+    Some(result.inspect_err(set_errno).unwrap_or(libc::MAP_FAILED))
+}
+
 /// A replacement allocator maps memory before `dlsym`, which may allocate, can be called.
 static LOADED: AtomicBool = AtomicBool::new(false);
 static MMAP: Hidden = Hidden::new("mmap\0");
@@ -107,11 +122,8 @@ unsafe extern "C" fn mmap64(
     fd: c_int,
     offset: i64,
 ) -> *mut c_void {
-    let serve = |node: &Node| map(node, length, protection, flags, offset);
-    if flags & libc::MAP_ANONYMOUS == 0
-        && let Some(result) = descriptors::with_node(fd, serve)
-    {
-        return result.inspect_err(set_errno).unwrap_or(libc::MAP_FAILED);
+    if let Some(mapping) = map_if_ours(length, protection, flags, fd, offset) {
+        return mapping;
     }
     // SAFETY: the caller's arguments go on to the function that it meant, or to its system call.
     unsafe {

@@ -7,6 +7,7 @@
 mod files;
 mod paths;
 mod polling;
+mod raw;
 mod sockets;
 
 use std::ffi::{CStr, c_int, c_void};

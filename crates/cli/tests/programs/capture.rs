@@ -17,18 +17,10 @@ for packet in rdpcap('all'):
         print('icrc', packet.original[-4:].hex(), packet[BTH].compute_icrc(b'').hex())
 ";
 
-fn tshark(sandbox: &Sandbox, file: &str, options: &str) -> String {
-    let mut command = sandbox.plain("tshark");
-    command.args(["-n", "-r", file, "-o", "ip.check_checksum:TRUE"]);
-    Running::start(command.args(options.split_whitespace()))
-        .finish()
-        .success()
-}
-
 fn opcodes(sandbox: &Sandbox, file: &str) -> Vec<u32> {
-    let faults = tshark(sandbox, file, "-Y _ws.malformed||ip.checksum.status==0");
+    let faults = sandbox.tshark(file, "-Y _ws.malformed||ip.checksum.status==0");
     assert_eq!(faults, "");
-    let opcodes = tshark(sandbox, file, "-T fields -e infiniband.bth.opcode");
+    let opcodes = sandbox.tshark(file, "-T fields -e infiniband.bth.opcode");
     opcodes
         .lines()
         .map(|opcode| opcode.parse().expect("every packet has a BTH"))

@@ -5,7 +5,9 @@
 mod c_interface;
 mod capture;
 mod command;
+mod connections;
 mod differential;
 mod harness;
+mod middleware;
 mod python_suite;
 mod utilities;

@@ -9,7 +9,8 @@ const MUST_PASS: &str = include_str!("python_suite.txt");
 
 /// Runs the suite, which must have no failure or error. Gives the names of the tests that passed.
 pub fn run_suite(setup: Setup, options: &str) -> BTreeSet<String> {
-    let sandbox = Sandbox::new();
+    // The CM tests connect to the first address that the machine has.
+    let sandbox = Sandbox::with_network();
     let unpack = "cp -rL /usr/share/doc/rdma-core/tests . && gunzip tests/*.gz";
     Running::start(sandbox.plain("sh").args(["-c", unpack]))
         .finish()

@@ -22,14 +22,30 @@ pub fn succeed(command: &mut Command) {
 /// The command and its libraries. `cargo test` builds no `cdylib`, so this asks cargo again.
 pub fn product() -> &'static [PathBuf] {
     static FILES: LazyLock<[PathBuf; 3]> = LazyLock::new(|| {
-        let command = Path::new(env!("CARGO_BIN_EXE_bnxt-re"));
-        let mut cargo = Command::new(env!("CARGO"));
-        cargo.args(["build", "--workspace", "--lib", "--all-features"]);
-        succeed(cargo.args((!cfg!(debug_assertions)).then_some("--release")));
-        ["bnxt-re", "libbnxt_re_preload.so", "libbnxt_re_rs.so"]
-            .map(|name| command.with_file_name(name))
+        cargo_build(["--lib"]);
+        ["bnxt-re", "libbnxt_re_preload.so", "libbnxt_re_rs.so"].map(built)
     });
     &*FILES
+}
+
+pub fn examples(names: &[&str]) -> Vec<PathBuf> {
+    cargo_build(names.iter().flat_map(|name| ["--example", name]));
+    names
+        .iter()
+        .map(|name| built("examples").join(name))
+        .collect()
+}
+
+fn cargo_build<'a>(targets: impl IntoIterator<Item = &'a str>) {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo
+        .args(["build", "--workspace", "--all-features"])
+        .args(targets);
+    succeed(cargo.args((!cfg!(debug_assertions)).then_some("--release")));
+}
+
+fn built(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_BIN_EXE_bnxt-re")).with_file_name(name)
 }
 
 pub fn c_program(name: &str) -> PathBuf {
@@ -40,21 +56,31 @@ pub fn c_program(name: &str) -> PathBuf {
         Err(_) => files.push(sources.join(format!("{name}.c"))),
     }
     files.retain(|file| file.extension().is_some_and(|extension| extension == "c"));
-    compile(name, &files, &["-libverbs", "-lpthread", "-ldl"])
+    compile("cc", name, &files, &["-libverbs", "-lpthread", "-ldl"])
 }
 
 pub fn c_library(name: &str) -> PathBuf {
     let source = Path::new(C_SOURCES).join(format!("{name}.c"));
-    compile(&format!("lib{name}.so"), &[source], &["-shared", "-fPIC"])
+    compile(
+        "cc",
+        &format!("lib{name}.so"),
+        &[source],
+        &["-shared", "-fPIC"],
+    )
 }
 
-fn compile(name: &str, files: &[PathBuf], options: &[&str]) -> PathBuf {
+pub fn mpi_program(name: &str) -> PathBuf {
+    let source = Path::new(C_SOURCES).join(format!("{name}.c"));
+    compile("mpicc", name, &[source], &[])
+}
+
+fn compile(compiler: &str, name: &str, files: &[PathBuf], options: &[&str]) -> PathBuf {
     static BUILT: Mutex<BTreeMap<String, PathBuf>> = Mutex::new(BTreeMap::new());
     let build = || {
         let output = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
         // Another test process may be using the last one.
         let draft = output.with_extension(std::process::id().to_string());
-        let mut cc = Command::new("cc");
+        let mut cc = Command::new(compiler);
         cc.args([
             "-O1",
             "-g",

@@ -1,6 +1,7 @@
 //! Runs programs under `bnxt-re run`, never as root, each test on a fabric of its own.
 
 mod build;
+mod network;
 mod process;
 mod setup;
 
@@ -11,11 +12,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+pub use network::ADDRESS;
+use network::Network;
 pub use process::{Outcome, Running, wait_until};
 pub use setup::{CHIPS, Provider, Setup, is_full_run};
 use tempfile::TempDir;
 
 const PATH: &str = "/usr/bin:/bin:/usr/sbin:/sbin";
+const OWN_TABLES: &str = "/proc/net";
 const NOBODY: u32 = 65534;
 /// Below the kernel's range for outgoing connections.
 const PORTS: std::ops::Range<u32> = 20000..30000;
@@ -25,18 +29,20 @@ fn is_root() -> bool {
 }
 
 /// A working directory with copies of the product, since root's build tree may be closed to others.
-pub struct Sandbox(TempDir);
+pub struct Sandbox {
+    network: Option<Network>,
+    directory: TempDir,
+}
 
 impl Sandbox {
     pub fn new() -> Self {
-        let sandbox = Self(
-            tempfile::Builder::new()
-                .prefix("bnxt-re-test")
-                .tempdir()
-                .unwrap(),
-        );
+        let directory = tempfile::Builder::new().prefix("bnxt-re-test").tempdir();
+        let sandbox = Self {
+            network: None,
+            directory: directory.unwrap(),
+        };
         if is_root() {
-            chown(&sandbox.0, Some(NOBODY), Some(NOBODY)).unwrap();
+            chown(&sandbox.directory, Some(NOBODY), Some(NOBODY)).unwrap();
         }
         for file in build::product()
             .iter()
@@ -54,24 +60,53 @@ impl Sandbox {
         sandbox
     }
 
+    /// Its programs see only loopback and [`ADDRESS`].
+    pub fn with_network() -> Self {
+        let mut sandbox = Self::new();
+        sandbox.network = Some(Network::new(&sandbox));
+        sandbox
+    }
+
+    /// Adds `./libNAME.so`, built from `tests/c/NAME.c`.
+    pub fn import_c_library(&self, name: &str) {
+        self.import(&build::c_library(name));
+    }
+
+    /// Adds `./NAME`, built from `tests/c/NAME.c` for MPI.
+    pub fn import_mpi_program(&self, name: &str) {
+        self.import(&build::mpi_program(name));
+    }
+
+    /// Adds examples of the library.
+    pub fn import_examples(&self, names: &[&str]) {
+        build::examples(names)
+            .iter()
+            .for_each(|file| self.import(file));
+    }
+
     /// Copies `file` in, for everyone to read and run.
     pub fn import(&self, file: &Path) {
         // A copy made in this process could be open for writing in a child that another thread
         // has just forked, and then could not be run.
-        build::succeed(Command::new("install").arg(file).arg(self.0.path()));
+        build::succeed(Command::new("install").arg(file).arg(self.directory.path()));
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.directory.path().join(name)
     }
 
-    /// A command that runs here, with no adapter. Its servers listen on loopback only.
+    /// A command that runs here, with no adapter. Its servers cannot be reached from outside.
     pub fn plain(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
-        let mut command = Command::new(program);
-        command.current_dir(&self.0).env_clear();
-        command.env("PATH", PATH).env("HOME", self.0.path());
+        let mut command = match &self.network {
+            Some(network) => network.command(program),
+            None => Command::new(program),
+        };
+        command.current_dir(&self.directory).env_clear();
+        command.env("PATH", PATH).env("HOME", self.directory.path());
         command.env("BNXT_RE_DIR", self.path("meeting"));
-        command.env("LD_PRELOAD", self.path("libloopback.so"));
+        if self.network.is_none() {
+            command.env("LD_PRELOAD", self.path("libloopback.so"));
+        }
         if is_root() {
             command.uid(NOBODY).gid(NOBODY);
         }
@@ -106,10 +141,27 @@ impl Sandbox {
         let port = free_port();
         let mut server = self.start(setups[0], &format!("{} -p {port}", lines[0]));
         wait_until("the server listens", || {
-            is_listening(port) || server.has_ended()
+            self.is_listening(port) || server.has_ended()
         });
         let client = self.start(setups[1], &format!("{} -p {port} 127.0.0.1", lines[1]));
         Running::finish_both([server, client]).map(Outcome::success)
+    }
+
+    pub fn is_listening(&self, port: u16) -> bool {
+        let tables = self
+            .network
+            .as_ref()
+            .map_or(OWN_TABLES.into(), Network::tables);
+        sockets(&tables).any(|socket| socket == (port, true))
+    }
+
+    /// What tshark prints for a capture.
+    pub fn tshark(&self, file: &str, options: &str) -> String {
+        let mut command = self.plain("tshark");
+        command.args(["-n", "-r", file, "-o", "ip.check_checksum:TRUE"]);
+        Running::start(command.args(options.split_whitespace()))
+            .finish()
+            .success()
     }
 }
 
@@ -121,18 +173,14 @@ pub fn free_port() -> u16 {
     let mut ports = PORTS.map(next).map(|port| port as u16);
     // Finding out by listening could leak the socket into a child that is being forked.
     ports
-        .find(|&port| !sockets().any(|(local, _)| local == port))
+        .find(|&port| !sockets(OWN_TABLES).any(|(local, _)| local == port))
         .unwrap()
 }
 
-pub fn is_listening(port: u16) -> bool {
-    sockets().any(|socket| socket == (port, true))
-}
-
 /// Each TCP socket's port, and whether it listens.
-fn sockets() -> impl Iterator<Item = (u16, bool)> {
+fn sockets(tables: &str) -> impl Iterator<Item = (u16, bool)> + use<> {
     const LISTEN: &str = "0A";
-    let tables = ["tcp", "tcp6"].map(|table| fs::read_to_string(format!("/proc/net/{table}")));
+    let tables = ["tcp", "tcp6"].map(|table| fs::read_to_string(format!("{tables}/{table}")));
     let parse = |line: &str| {
         let fields: Vec<_> = line.split_whitespace().collect();
         let port = u16::from_str_radix(fields.get(1)?.split_once(':')?.1, 16).ok()?;

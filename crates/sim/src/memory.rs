@@ -37,17 +37,17 @@ impl Caller {
         Self(())
     }
 
-    /// Memory that the command names. None is at address 0.
+    /// Memory that the command names, if it is all there.
     pub fn buffer(self, address: u64, length: usize) -> Option<Span> {
-        let address = usize::try_from(address).ok()?;
-        address.checked_add(length)?;
-        (address != 0 || length == 0).then_some(Span { address, length })
+        self.pin(address, length, false)
     }
 
     /// Memory that the device is to keep, if it is all there.
     pub fn pin(self, address: u64, length: usize, writable: bool) -> Option<Span> {
-        self.buffer(address, length)
-            .filter(|span| span.is_mapped(writable))
+        let address = usize::try_from(address).ok()?;
+        address.checked_add(length)?;
+        Some(Span { address, length })
+            .filter(|span| (address != 0 || length == 0) && span.is_mapped(writable))
     }
 
     /// A mapping that the caller keeps for as long as it uses the result.

@@ -147,9 +147,12 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// The CQ has eight entries.
     pub fn new(profile: Profile, qp_type: u8) -> Self {
-        let adapter = Adapter::new(profile);
+        Self::on(Adapter::new(profile), qp_type)
+    }
+
+    /// The CQ has eight entries.
+    pub fn on(adapter: Adapter, qp_type: u8) -> Self {
         let node = Node(adapter.host().open("uverbs0").unwrap());
         let events = EventFile::own(node.get_context().0.async_fd);
         let (pd, page): (u32, PdReply) = node.call(ALLOC_PD, Bare::default(), ()).unwrap();
@@ -302,10 +305,14 @@ impl Driver {
         .concat()
     }
 
+    pub fn has_variable_wqes(&self) -> bool {
+        matches!(self.adapter.profile(), Profile::P7 | Profile::P7Newest)
+    }
+
     /// Puts the `nth` WQE, of three slots, and its entry for the PSNs `psns` in their places.
     pub fn place(&self, nth: usize, wqe: &[u8], psns: std::ops::Range<u64>) {
         let (wqes, start) = (SEND_DEPTH as usize, nth as u64);
-        if self.adapter.profile() == Profile::P7 {
+        if self.has_variable_wqes() {
             self.send_ring.put(nth * 48, wqe);
             self.send_ring.put(
                 wqes * 16 + nth * 8,

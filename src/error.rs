@@ -111,7 +111,7 @@ impl Error {
         }
     }
 
-    pub(crate) fn device(verb: &'static str, reason: impl Into<Cow<'static, str>>) -> Self {
+    pub fn device(verb: &'static str, reason: impl Into<Cow<'static, str>>) -> Self {
         Self::Device {
             verb,
             reason: reason.into(),

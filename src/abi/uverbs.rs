@@ -52,6 +52,14 @@ pub mod event {
     pub const SRQ_LIMIT_REACHED: u32 = 15;
     pub const LAST_WQE_REACHED: u32 = 16;
     pub const GID_CHANGE: u32 = 18;
+
+    /// Those after which a QP is in the error state.
+    pub const QP_FAILURES: [u32; 4] = [
+        QP_FATAL,
+        QP_REQUEST_ERROR,
+        QP_ACCESS_ERROR,
+        PATH_MIGRATION_ERROR,
+    ];
 }
 
 /// The bit of [`ModifySrq::attr_mask`] that sets the limit.

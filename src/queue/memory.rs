@@ -1,26 +1,96 @@
 //! Memory that the device reads and writes.
+#![expect(unsafe_code, reason = "raw pages")]
 
 use std::io;
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{MmapOptions, MmapRaw};
 
 use crate::error::{Error, Result};
 use crate::kernel::linux::page_size;
 
+/// A program's own source of ring memory.
+pub trait Allocator: Send + Sync {
+    /// That many bytes, which are whole pages. `None` leaves it to the library.
+    fn allocate(&self, bytes: usize) -> Option<io::Result<Pages>>;
+}
+
 /// Whole zeroed pages. It hands out no reference, since the device may write at any time.
-pub struct Pages(MmapRaw);
+pub struct Pages {
+    address: usize,
+    bytes: usize,
+    source: Source,
+}
+
+enum Source {
+    Mapped {
+        _mapping: MmapRaw,
+    },
+    Borrowed {
+        give_back: Box<dyn Fn() + Send + Sync>,
+    },
+}
 
 impl Pages {
-    pub fn new(verb: &'static str, bytes: usize) -> Result<Self> {
-        let map = || -> io::Result<_> {
-            let length = bytes.checked_next_multiple_of(page_size());
-            let length = length.ok_or_else(|| io::Error::from_raw_os_error(libc::ENOMEM))?;
-            let pages = MmapRaw::from(MmapOptions::new().len(length).map_anon()?);
+    pub fn new(verb: &'static str, bytes: usize, from: Option<&dyn Allocator>) -> Result<Self> {
+        let allocate = || -> io::Result<_> {
+            let bytes = bytes.checked_next_multiple_of(page_size());
+            let bytes = bytes.ok_or_else(|| io::Error::from_raw_os_error(libc::ENOMEM))?;
+            let pages = from
+                .and_then(|it| it.allocate(bytes))
+                .unwrap_or_else(|| Self::map(bytes))?;
             // After a fork, copy-on-write could part the parent from the pages that are pinned.
-            pages.advise(Advice::DontFork)?;
-            Ok(pages)
+            // Borrowed memory may be part of a huge page, which cannot be split for this.
+            match pages.advise(libc::MADV_DONTFORK) {
+                Err(error) if matches!(pages.source, Source::Mapped { .. }) => Err(error),
+                _ => Ok(pages),
+            }
         };
-        map().map(Self).map_err(Error::kernel(verb))
+        allocate().map_err(Error::kernel(verb))
+    }
+
+    fn map(bytes: usize) -> io::Result<Self> {
+        let mapping = MmapRaw::from(MmapOptions::new().len(bytes).map_anon()?);
+        let address = mapping.as_mut_ptr().expose_provenance();
+        Ok(Self {
+            address,
+            bytes,
+            source: Source::Mapped { _mapping: mapping },
+        })
+    }
+
+    /// Takes memory from an [`Allocator`]'s caller, and zeroes it.
+    ///
+    /// # Safety
+    /// The memory must be writable, and be used for nothing else until `give_back` is called.
+    pub unsafe fn borrow(
+        start: *mut u8,
+        bytes: usize,
+        give_back: impl Fn() + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        let source = Source::Borrowed {
+            give_back: Box::new(give_back),
+        };
+        let pages = Self {
+            address: start.expose_provenance(),
+            bytes,
+            source,
+        };
+        if !pages.address.is_multiple_of(page_size()) {
+            return Err(io::Error::from_raw_os_error(libc::EINVAL));
+        }
+        // SAFETY: passed on to the caller.
+        unsafe { pages.discard() };
+        Ok(pages)
+    }
+
+    fn advise(&self, advice: libc::c_int) -> io::Result<()> {
+        // SAFETY: the pages are ours, and no reference leads into them.
+        let status = unsafe { libc::madvise(self.start(), self.bytes, advice) };
+        if status < 0 {
+            Err(io::Error::last_os_error())
+        } else {
+            Ok(())
+        }
     }
 
     pub fn round_up(bytes: usize) -> usize {
@@ -28,28 +98,38 @@ impl Pages {
     }
 
     pub fn start<T>(&self) -> *mut T {
-        self.0.as_mut_ptr().cast()
+        std::ptr::with_exposed_provenance_mut(self.address)
     }
 
     /// The start as the kernel and the device are told it.
     pub fn address(&self) -> u64 {
-        self.0.as_mut_ptr().expose_provenance() as u64
+        self.address as u64
     }
 
     pub fn bytes(&self) -> usize {
-        self.0.len()
+        self.bytes
     }
 
-    /// Gives the memory back but keeps the addresses, which read as zero from now on.
+    /// Zeroes the pages. If it can, it does so by giving the memory back and keeping the addresses.
     ///
     /// # Safety
     /// Nothing may hold a reference into the pages.
-    #[expect(unsafe_code, reason = "changes the contents")]
     pub unsafe fn discard(&self) {
-        // SAFETY: passed on to the caller.
-        if unsafe { self.0.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) }.is_err() {
-            // SAFETY: the mapping is writable. Locked memory cannot be given back.
-            unsafe { self.start::<u8>().write_bytes(0, self.bytes()) };
+        if matches!(self.source, Source::Borrowed { .. })
+            || self.advise(libc::MADV_DONTNEED).is_err()
+        {
+            // SAFETY: the pages are writable.
+            unsafe { self.start::<u8>().write_bytes(0, self.bytes) };
+        }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        if let Source::Borrowed { give_back } = &self.source {
+            // This fails only where the advice against forking failed too.
+            let _ = self.advise(libc::MADV_DOFORK);
+            give_back();
         }
     }
 }

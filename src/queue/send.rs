@@ -163,7 +163,12 @@ impl<T: Held> SendRing<T> {
             Ok(admitted) => admitted,
             Err(error) => return Err(Refused::new(error, held)),
         };
-        let flags = flags | self.standing_flags | P::FLAGS;
+        let inline = if payload.is_inline() {
+            wqe_flag::INLINE
+        } else {
+            0
+        };
+        let flags = flags | self.standing_flags | inline;
         let used = HEADER_SLOTS + data_slots;
         let header = operation.header(flags | forced_flags, used, length);
         let Cursor {
@@ -230,7 +235,7 @@ impl<T: Held> SendRing<T> {
         payload: &P,
     ) -> Result<(u8, u32, u32)> {
         let (slots, mut length) = payload.measure(VERB, self.limits)?;
-        if P::FLAGS & wqe_flag::INLINE != 0 && operation.fetches() {
+        if payload.is_inline() && operation.fetches() {
             cold_path();
             return Err(Error::invalid(VERB, "a read or an atomic cannot be inline"));
         }

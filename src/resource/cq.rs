@@ -17,17 +17,18 @@ use crate::cq::ring::CqRing;
 use crate::error::{Error, Result, within};
 use crate::kernel::object::Object;
 use crate::queue::doorbell::Doorbell;
-use crate::queue::memory::Pages;
+use crate::queue::memory::{Allocator, Pages};
 use crate::queue::shadow::Held;
 
 const VERB: &str = "create_cq";
 
-pub struct CqRequirements {
+pub struct CqRequirements<'a> {
     pub depth: u32,
     pub channel: Option<RawFd>,
     pub vector: u32,
     /// What the kernel puts in this CQ's events.
     pub user_handle: u64,
+    pub allocator: Option<&'a dyn Allocator>,
 }
 
 pub struct Cq<T> {
@@ -45,7 +46,10 @@ struct Seats {
 }
 
 impl<T: Held> Cq<T> {
-    pub fn create(context: &Context, wanted: &CqRequirements) -> Result<(Arc<Self>, Poller<T>)> {
+    pub fn create(
+        context: &Context,
+        wanted: &CqRequirements<'_>,
+    ) -> Result<(Arc<Self>, Poller<T>)> {
         let size = context.sizer.cq(VERB, wanted.depth)?;
         within(
             VERB,
@@ -54,7 +58,11 @@ impl<T: Held> Cq<T> {
             0..=context.completion_vectors.saturating_sub(1),
         )?;
         let doorbells = context.doorbells()?.page;
-        let pages = Pages::new(VERB, size.entries as usize * size_of::<Cqe>())?;
+        let pages = Pages::new(
+            VERB,
+            size.entries as usize * size_of::<Cqe>(),
+            wanted.allocator,
+        )?;
         let request = CreateCq {
             user_handle: wanted.user_handle,
             cqe: size.request,

@@ -17,7 +17,7 @@ use crate::cq::mailbox::Mail;
 use crate::error::Result;
 use crate::kernel::object::Object;
 use crate::queue::doorbell::Doorbell;
-use crate::queue::memory::Pages;
+use crate::queue::memory::{Allocator, Pages};
 use crate::queue::owner::Owner;
 use crate::queue::recv::{EntryRing, RecvRing};
 use crate::queue::send::{SendParts, SendRing};
@@ -38,6 +38,7 @@ pub struct QpRequirements<'a, T> {
     pub signal_when_full: bool,
     /// What the kernel puts in this QP's events.
     pub user_handle: u64,
+    pub allocator: Option<&'a dyn Allocator>,
 }
 
 /// A QP with the posters' ends of its queues. With an SRQ, the receive queue refuses everything.
@@ -88,7 +89,7 @@ impl<T: Held> QpRequirements<'_, T> {
 
         // One mapping holds both rings, each from the start of a page.
         let recv_offset = Pages::round_up(send_size.bytes);
-        let pages = Pages::new(VERB, recv_offset + recv_size.bytes)?;
+        let pages = Pages::new(VERB, recv_offset + recv_size.bytes, self.allocator)?;
         let (send_ring, recv_ring) = (pages.start(), pages.start::<u8>().wrapping_add(recv_offset));
         let driver = QpRequest {
             send_ring: pages.address(),

@@ -171,18 +171,10 @@ impl<T: Held> Qp<T> {
 
     /// Starts the flush if an async event says that the QP has failed: a terminal CQE may never come.
     pub fn note_event(&self, event_type: u32) {
-        use event::*;
-        let fatal = [
-            QP_FATAL,
-            QP_REQUEST_ERROR,
-            QP_ACCESS_ERROR,
-            PATH_MIGRATION_ERROR,
-            DEVICE_FATAL,
-        ];
+        let fatal = event_type == event::DEVICE_FATAL || event::QP_FAILURES.contains(&event_type);
         let was_reset = self.control.lock().was_reset;
         // The event may be older than a reset. Then a query settles it, and flushes if need be.
-        if fatal.contains(&event_type) && (!was_reset || self.query(QpMask::STATE.bits()).is_err())
-        {
+        if fatal && (!was_reset || self.query(QpMask::STATE.bits()).is_err()) {
             self.stop();
         }
     }

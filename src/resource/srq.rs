@@ -12,13 +12,22 @@ use crate::error::{Error, Result, within};
 use crate::kernel::object::Object;
 use crate::queue::doorbell::Doorbell;
 use crate::queue::lock::SpinLock;
-use crate::queue::memory::Pages;
+use crate::queue::memory::{Allocator, Pages};
 use crate::queue::recv::EntryRing;
 use crate::queue::shadow::Held;
 use crate::queue::shared_recv::SharedRecvRing;
 use crate::queue::size::RecvSize;
 
 const VERB: &str = "create_srq";
+
+pub struct SrqRequirements<'a> {
+    pub pd: &'a Arc<Object>,
+    pub depth: u32,
+    pub sges: u32,
+    /// What the kernel puts in this SRQ's events.
+    pub user_handle: u64,
+    pub allocator: Option<&'a dyn Allocator>,
+}
 
 pub struct Srq<T> {
     /// Only posting writes to the pages, so pollers may keep this for longer than the SRQ.
@@ -31,17 +40,17 @@ pub struct Srq<T> {
 }
 
 impl<T: Held> Srq<T> {
-    /// `user_handle` is what the kernel puts in this SRQ's events.
-    pub fn create(
-        context: &Context,
-        pd: &Arc<Object>,
-        depth: u32,
-        sges: u32,
-        user_handle: u64,
-    ) -> Result<Arc<Self>> {
+    pub fn create(context: &Context, wanted: &SrqRequirements<'_>) -> Result<Arc<Self>> {
+        let &SrqRequirements {
+            pd,
+            depth,
+            sges,
+            user_handle,
+            allocator,
+        } = wanted;
         let size = context.sizer.shared_recv(depth, sges)?;
         let doorbells = context.doorbells()?.page;
-        let pages = Pages::new(VERB, size.bytes)?;
+        let pages = Pages::new(VERB, size.bytes, allocator)?;
         let request = CreateSrq {
             user_handle,
             pd_handle: pd.handle(),

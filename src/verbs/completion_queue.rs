@@ -99,6 +99,7 @@ impl CompletionQueue {
             channel: fd,
             vector,
             user_handle,
+            allocator: None,
         };
         let (cq, poller) = Cq::create(context.resources(), &wanted)?;
         context.async_events().watch(user_handle, &cq);

@@ -101,6 +101,7 @@ impl ProtectionDomain {
             capacity: config.capacity,
             signal_all: false,
             signal_when_full: true,
+            allocator: None,
             user_handle,
         };
         let NewQp { qp, send, recv } = wanted.create(self.context().resources())?;
@@ -187,8 +188,8 @@ impl<K: Transport> QueuePair<K> {
             return Err(Refused::new(error, self));
         }
         let outstanding = self.reclaim(&mut cqs);
-        drop(self);
-        cqs.iter_mut().for_each(|cq| cq.poller.tidy());
+        cqs.iter_mut()
+            .for_each(|cq| cq.poller.detach(self.qp().handle));
         Ok(outstanding)
     }
 

@@ -10,7 +10,7 @@ use crate::cq::retired::Retired;
 use crate::error::{Refused, Result};
 use crate::queue::recv::RecvRing;
 use crate::resource::qp_control::Qp;
-use crate::resource::srq::Srq;
+use crate::resource::srq::{Srq, SrqRequirements};
 use crate::wqe::payload::Sge;
 
 /// The receiving half of a queue pair. It has one owner, so posting takes no lock.
@@ -72,13 +72,14 @@ impl ProtectionDomain {
     pub fn create_srq(&self, depth: u32, sges: u32) -> Result<SharedRecvQueue> {
         let events = self.context().async_events();
         let user_handle = events.new_handle();
-        let srq = Srq::create(
-            self.context().resources(),
-            &self.object,
+        let wanted = SrqRequirements {
+            pd: &self.object,
             depth,
             sges,
             user_handle,
-        )?;
+            allocator: None,
+        };
+        let srq = Srq::create(self.context().resources(), &wanted)?;
         events.watch(user_handle, &srq);
         Ok(SharedRecvQueue {
             srq,

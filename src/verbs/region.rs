@@ -77,7 +77,7 @@ impl ProtectionDomain {
         length: usize,
         access: Access,
     ) -> Result<(MemoryRegion, *mut u8)> {
-        let pages = Pages::new("reg_mr", length.max(1))?;
+        let pages = Pages::new("reg_mr", length.max(1), None)?;
         let start = pages.start();
         // SAFETY: the region frees the pages only after it is deregistered.
         let mut region =

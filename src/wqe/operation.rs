@@ -124,6 +124,11 @@ impl Operation {
         }
     }
 
+    #[inline(always)]
+    pub fn suits_datagrams(&self) -> bool {
+        self.wqe_type <= wqe_type::SEND_IMMEDIATE
+    }
+
     /// Whether the device writes to the payload, which then cannot be inline.
     #[inline(always)]
     pub fn fetches(&self) -> bool {

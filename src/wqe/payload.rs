@@ -1,7 +1,7 @@
 //! What follows a WQE's header: a scatter list, or the data itself.
 #![expect(unsafe_code, reason = "writes into rings")]
 
-use crate::abi::hardware::{HEADER_SLOTS, SLOT_BYTES, Slot, WqeHeader, WqeSge, wqe_flag, wqe_type};
+use crate::abi::hardware::{HEADER_SLOTS, MAX_SGES, SLOT_BYTES, Slot, WqeHeader, WqeSge, wqe_type};
 use crate::error::{Error, Result};
 
 /// One entry of a scatter list: a range of registered memory.
@@ -26,8 +26,7 @@ pub struct PayloadLimits {
 /// # Safety
 /// `write` must fill no more slots than `measure` returned, and that must be within the limits.
 pub unsafe trait Payload {
-    /// The WQE flags that go with it.
-    const FLAGS: u8;
+    fn is_inline(&self) -> bool;
 
     /// Its size in slots, and the message's length in bytes.
     fn measure(&self, verb: &'static str, limits: PayloadLimits) -> Result<(u32, u64)>;
@@ -40,7 +39,10 @@ pub unsafe trait Payload {
 
 // SAFETY: one slot for each entry.
 unsafe impl Payload for [Sge] {
-    const FLAGS: u8 = 0;
+    #[inline(always)]
+    fn is_inline(&self) -> bool {
+        false
+    }
 
     #[inline(always)]
     fn measure(&self, verb: &'static str, limits: PayloadLimits) -> Result<(u32, u64)> {
@@ -133,7 +135,10 @@ pub struct Inline<'a, P>(pub &'a [P]);
 
 // SAFETY: the pieces' lengths add up to what was measured.
 unsafe impl<P: Piece> Payload for Inline<'_, P> {
-    const FLAGS: u8 = wqe_flag::INLINE;
+    #[inline(always)]
+    fn is_inline(&self) -> bool {
+        true
+    }
 
     #[inline(always)]
     fn measure(&self, verb: &'static str, limits: PayloadLimits) -> Result<(u32, u64)> {
@@ -163,6 +168,50 @@ unsafe impl<P: Piece> Payload for Inline<'_, P> {
                 to = to.add(piece.length());
             }
         }
+    }
+}
+
+/// A payload that has been written out already, to be posted later to the same queue.
+#[derive(Clone, Copy, Default)]
+pub struct Captured {
+    slots: [Slot; MAX_SGES],
+    size: (u32, u64),
+    is_inline: bool,
+}
+
+impl Captured {
+    /// # Safety
+    /// Inline pieces must be readable, and the limits those of the queue that it will be posted to.
+    pub unsafe fn new(
+        verb: &'static str,
+        limits: PayloadLimits,
+        payload: &(impl Payload + ?Sized),
+    ) -> Result<Self> {
+        let (size, is_inline) = (payload.measure(verb, limits)?, payload.is_inline());
+        let mut captured = Self {
+            size,
+            is_inline,
+            ..Self::default()
+        };
+        // SAFETY: no queue's limits allow more slots.
+        unsafe { payload.write(captured.slots.as_mut_ptr()) };
+        Ok(captured)
+    }
+}
+
+// SAFETY: it was measured against the same limits when it was made.
+unsafe impl Payload for Captured {
+    fn is_inline(&self) -> bool {
+        self.is_inline
+    }
+
+    fn measure(&self, _: &'static str, _: PayloadLimits) -> Result<(u32, u64)> {
+        Ok(self.size)
+    }
+
+    unsafe fn write(&self, to: *mut Slot) {
+        // SAFETY: the caller has room for that many.
+        unsafe { to.copy_from_nonoverlapping(self.slots.as_ptr(), self.size.0 as usize) };
     }
 }
 

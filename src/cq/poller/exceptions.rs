@@ -34,18 +34,25 @@ fn bad_cqe(cqe: &Cqe, fault: std::fmt::Arguments<'_>) -> Error {
 
 impl<T: Held> Poller<T> {
     /// As [`poll`](Self::poll), for any state of affairs.
+    ///
+    /// Unless the caller `takes_errors`, a bad CQE stays in the ring and this returns nothing.
     #[cold]
     #[inline(never)]
-    pub fn poll_thoroughly(&mut self) -> Result<Option<Retired<T>>> {
+    pub fn poll_thoroughly(&mut self, takes_errors: bool) -> Result<Option<Retired<T>>> {
         let mut may_idle = true;
         loop {
             if self.mailbox.attention() & attention::MAIL != 0 {
                 self.read_mail();
             }
             if let Some(cqe) = self.carried.front().copied().or_else(|| self.ring.peek()) {
-                match self.consume(&cqe)? {
-                    None => continue,
-                    retired => return Ok(retired),
+                match self.consume(&cqe) {
+                    Ok(None) => continue,
+                    Err(_) if !takes_errors => return Ok(None),
+                    outcome @ Err(_) => {
+                        self.step_over();
+                        return outcome;
+                    }
+                    outcome => return outcome,
                 }
             }
             if self.stop_failing() {
@@ -62,7 +69,7 @@ impl<T: Held> Poller<T> {
         }
     }
 
-    /// Takes one completion from the oldest CQE, and steps over that once it is spent or bad.
+    /// Takes one completion from the oldest CQE, and steps over that once it is spent.
     fn consume(&mut self, cqe: &Cqe) -> Result<Option<Retired<T>>> {
         if cqe.cqe_type() == cqe_type::CUT_OFF && self.resizing_to.is_some() {
             self.finish_resize(cqe);
@@ -73,17 +80,20 @@ impl<T: Held> Poller<T> {
         if handle.0 != Cqe::SCRUBBED && self.owner(handle).is_none() && self.read_mail() {
             return Ok(None);
         }
-        let step = self.decode(cqe, handle);
-        if step.as_ref().is_ok_and(|step| !step.spent) {
-            return step.map(|step| step.retired);
+        let Step { retired, spent } = self.decode(cqe, handle)?;
+        if spent {
+            self.step_over();
         }
+        Ok(retired)
+    }
+
+    fn step_over(&mut self) {
         match self.carried.pop_front() {
             Some(_) => self
                 .mailbox
                 .set(attention::CARRIED, !self.carried.is_empty()),
             None => self.ring.advance(),
         }
-        step.map(|step| step.retired)
     }
 
     fn decode(&mut self, cqe: &Cqe, handle: Handle) -> Result<Step<T>> {

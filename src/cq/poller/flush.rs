@@ -28,19 +28,24 @@ impl<T: Held> Poller<T> {
                     self.stopped.push(handle);
                     self.mailbox.set(attention::FAILED, true);
                 }
-                Mail::Detach(handle) => {
-                    drop(self.purge_known(handle));
-                    self.sends.remove(handle.send_seat(), handle);
-                    self.receives.remove(handle.recv_seat(), handle);
-                }
+                Mail::Detach(handle) => self.detach_known(handle),
             }
         }
         any
     }
 
-    /// Catches up with QPs that have been dropped, which frees what they held.
-    pub fn tidy(&mut self) {
+    /// Forgets a QP that the kernel has destroyed, and frees what it held.
+    pub fn detach(&mut self, handle: Handle) {
         self.read_mail();
+        self.detach_known(handle);
+    }
+
+    fn detach_known(&mut self, handle: Handle) {
+        if self.owner(handle).is_some() {
+            drop(self.purge_known(handle));
+            self.sends.remove(handle.send_seat(), handle);
+            self.receives.remove(handle.recv_seat(), handle);
+        }
     }
 
     pub(super) fn owner(&mut self, handle: Handle) -> Option<Weak<dyn Owner>> {

@@ -109,7 +109,7 @@ impl<T: Held> Poller<T> {
         if self.is_idle() {
             Ok(None)
         } else {
-            self.poll_thoroughly()
+            self.poll_thoroughly(true)
         }
     }
 

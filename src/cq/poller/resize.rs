@@ -81,7 +81,7 @@ impl<T: Held> Poller<T> {
             .position(|ring| ring.bytes() >= bytes);
         let ring = match spare {
             Some(at) => rings.remove(at),
-            None => Pages::new(VERB, bytes)?,
+            None => Pages::new(VERB, bytes, None)?,
         };
         let request = ResizeCqRequest {
             ring: ring.address(),

@@ -1,0 +1,210 @@
+//! What lies behind each of the program's pointers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use bnxt_re::abi::hardware::Cqe;
+use bnxt_re::cq::mailbox::Mailbox;
+use bnxt_re::cq::poller::Poller;
+use bnxt_re::cq::ring::Place;
+use bnxt_re::kernel::object::Object;
+use bnxt_re::queue::lock::{SpinGuard, SpinLock};
+use bnxt_re::queue::memory::Allocator;
+use bnxt_re::queue::recv::RecvRing;
+use bnxt_re::queue::send::{Mark, SendRing};
+use bnxt_re::resource::{cq, qp_control, srq};
+use bnxt_re::wqe::operation::Operation;
+use bnxt_re::wqe::payload::Captured;
+use libc::c_int;
+
+use crate::c::private::verbs_mr;
+use crate::c::*;
+use crate::context::Wrapper;
+use crate::libibverbs::QP_TAIL_WORDS;
+
+/// A thread domain's state only counts its users.
+pub type Td = Wrapper<ibv_td, Arc<()>>;
+pub type Pd = Wrapper<ibv_pd, PdState>;
+pub type Mr = Wrapper<verbs_mr, Child>;
+pub type Ah = Wrapper<ibv_ah, AhState>;
+pub type Flow = Wrapper<ibv_flow, Object>;
+pub type Cq = Wrapper<ibv_cq_ex, CqState>;
+pub type Srq = Wrapper<ibv_srq, SrqState>;
+pub type Qp = Wrapper<verbs_qp, QpState>;
+
+/// A PD, or a parent domain. What is made in it keeps a clone.
+#[derive(Clone)]
+pub struct PdState {
+    pub object: Arc<Object>,
+    pub parent: Option<Arc<ParentDomain>>,
+}
+
+pub struct ParentDomain {
+    /// With a thread domain, the program promises that one thread at a time uses its queues.
+    pub thread_domain: Option<Arc<()>>,
+    pub allocator: Option<Box<dyn Allocator>>,
+}
+
+impl PdState {
+    pub fn is_single_threaded(&self) -> bool {
+        self.parent
+            .as_ref()
+            .is_some_and(|parent| parent.thread_domain.is_some())
+    }
+
+    pub fn allocator(&self) -> Option<&dyn Allocator> {
+        self.parent.as_ref()?.allocator.as_deref()
+    }
+}
+
+pub struct Child {
+    pub object: Object,
+    pub _pd: PdState,
+}
+
+pub struct AhState {
+    pub id: u32,
+    pub child: Child,
+}
+
+/// A queue's lock, which is skipped if the program has promised to use it from one thread at a time.
+#[repr(align(64))]
+pub struct QueueLock<T> {
+    single_threaded: bool,
+    lock: SpinLock<T>,
+}
+
+impl<T> QueueLock<T> {
+    pub fn new(value: T, single_threaded: bool) -> Self {
+        Self {
+            single_threaded,
+            lock: SpinLock::new(value),
+        }
+    }
+
+    /// # Safety
+    /// The program must keep its promise.
+    #[inline(always)]
+    pub unsafe fn lock(&self) -> SpinGuard<'_, T> {
+        if self.single_threaded {
+            // SAFETY: passed on to the caller.
+            unsafe { self.lock.assume_locked() }
+        } else {
+            self.lock.lock()
+        }
+    }
+
+    /// Takes up a guard that an earlier verb forgot. Dropping it unlocks.
+    ///
+    /// # Safety
+    /// This thread must have forgotten one.
+    #[inline(always)]
+    pub unsafe fn resume(&self) -> SpinGuard<'_, T> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.lock.assume_locked() }
+    }
+}
+
+pub struct CqState {
+    pub lookout: Lookout,
+    pub polling: QueueLock<Polling>,
+    pub cq: Arc<cq::Cq<()>>,
+    pub _pd: Option<PdState>,
+}
+
+pub struct Polling {
+    pub poller: Poller<()>,
+    /// The completion that the extended interface is at.
+    pub current: ibv_wc,
+}
+
+/// Lets a thread see that a CQ is empty without taking its lock.
+pub struct Lookout {
+    place: AtomicUsize,
+    mailbox: Arc<Mailbox<()>>,
+}
+
+impl Lookout {
+    pub fn new(poller: &Poller<()>) -> Self {
+        Self {
+            place: poller.place().0.into(),
+            mailbox: poller.mailbox().clone(),
+        }
+    }
+
+    /// The lock's holder calls this before it unlocks.
+    #[inline(always)]
+    pub fn follow(&self, poller: &Poller<()>) {
+        self.place.store(poller.place().0, Ordering::Release);
+    }
+
+    /// Sends every poll to the lock, until the next [`follow`](Self::follow).
+    pub fn suspend(&self) {
+        static FILLED: Cqe = Cqe {
+            body: [0; 3],
+            trailer: 0,
+        };
+        self.place
+            .store((&raw const FILLED).expose_provenance(), Ordering::SeqCst);
+    }
+
+    #[inline(always)]
+    pub fn sees_nothing(&self) -> bool {
+        let place = self.place.load(Ordering::Acquire);
+        // SAFETY: a CQ's rings stay mapped as long as it exists.
+        let filled = unsafe { Place(place).is_filled() };
+        // If the place has changed meanwhile, the ring may have been left in a resize.
+        std::sync::atomic::fence(Ordering::Acquire);
+        !filled && self.mailbox.attention() == 0 && self.place.load(Ordering::Relaxed) == place
+    }
+}
+
+pub struct SrqState {
+    pub srq: Arc<srq::Srq<()>>,
+    pub _pd: PdState,
+}
+
+/// `ibv_qp_ex`, and room for what newer releases put after it.
+#[repr(C)]
+pub struct verbs_qp {
+    pub ex: ibv_qp_ex,
+    pub tail: [u64; QP_TAIL_WORDS],
+}
+
+pub struct QpState {
+    pub sending: QueueLock<Sending>,
+    pub receiving: QueueLock<RecvRing<()>>,
+    pub qp: Arc<qp_control::Qp<()>>,
+    pub signal_all: bool,
+    pub _pd: PdState,
+}
+
+pub struct Sending {
+    pub ring: SendRing<()>,
+    pub is_ud: bool,
+    pub batch: Batch,
+}
+
+/// Where the `ibv_wr_*` calls stand.
+pub struct Batch {
+    pub start: Mark,
+    /// The first failure. After it the batch takes nothing, and is rolled back at its end.
+    pub error: c_int,
+    pub any_inline: bool,
+    pub lacks: Lacks,
+    pub id: u64,
+    pub flags: u8,
+    pub operation: Operation,
+    /// A datagram's payload, if that comes before its address.
+    pub early: Captured,
+}
+
+/// What the request being built has not been given yet.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lacks {
+    /// No request is being built.
+    Nothing,
+    Payload,
+    Address,
+    Both,
+}

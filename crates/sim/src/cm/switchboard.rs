@@ -179,13 +179,13 @@ impl Switchboard {
             private_data: param.private_data(),
         };
         let opening = translate::opening(endpoint, &call, param)?;
-        let listener =
+        let holder =
             platform
                 .station
-                .listener(call.space, destination.port(), destination.ip())?;
+                .port_holder(call.space, destination.port(), destination.ip())?;
         let route = Route {
-            // With no listener, this adapter stands in for the kernel that would refuse.
-            station: listener.unwrap_or(platform.station.id()),
+            // If there is none, this adapter stands in for the kernel that would refuse.
+            station: holder.unwrap_or(platform.station.id()),
             local: source.ip(),
             remote: destination.ip(),
         };
@@ -346,6 +346,14 @@ impl Switchboard {
             return self.turn_away(wire, connection);
         };
         let (listener, _) = self.endpoint(listening);
+        if listener.stage == Stage::Bound {
+            // Some servers, qperf's among them, give their port away just before they listen. A
+            // wire hides that race, but a peer that takes over their processor would win it.
+            return match std::mem::replace(&mut listener.called_early, true) {
+                false => self.manager.forget(wire, connection),
+                true => self.turn_away(wire, connection),
+            };
+        }
         let Some(backlog) = listener.backlog.checked_sub(1) else {
             // The peer will repeat its request, and by then there may be room.
             return self.manager.forget(wire, connection);
@@ -361,10 +369,12 @@ impl Switchboard {
         self.enqueue(channel, listening, Event { uid, id, ..event });
     }
 
+    /// The ID that listens for `call`, or has bound its port and may yet.
     fn listener(&self, call: &Call, qp_type: u8) -> Option<Handle> {
         self.platform.gid_index(call.destination.ip())?;
         let (handle, _) = self.endpoints.iter().find(|(_, endpoint)| {
-            endpoint.listens_on(call.space, call.destination)
+            matches!(endpoint.stage, Stage::Bound | Stage::Listening)
+                && endpoint.holds(call.space, call.destination)
                 && [qp_type, ANY_QP_TYPE].contains(&endpoint.qp_type)
         })?;
         Some(*handle)

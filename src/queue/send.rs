@@ -416,19 +416,14 @@ impl<T: Held> SendRing<T> {
         let mut held: Vec<T> = staged.map_while(|_| self.shadow.pop()).collect();
         held.reverse();
         self.cursor = mark.cursor;
+        // The credit may include the last place, whose request must be looked at for a signal.
+        self.shadow.take_credit(0);
         self.forced_signal = self
             .forced_signal
             .filter(|at| (mark.position.wrapping_sub(*at) as i32) > 0);
         // The mark may be from before the first PSN was known.
-        if mark.was_closed {
-            self.close();
-        }
+        self.open &= !mark.was_closed;
         held
-    }
-
-    fn close(&mut self) {
-        self.open = false;
-        self.shadow.take_credit(0);
     }
 
     /// Goes back to the ring's start, once the kernel has reset the QP.
@@ -437,6 +432,7 @@ impl<T: Held> SendRing<T> {
     pub fn rewind(&mut self) {
         self.shadow.publish();
         self.cursor.slot = 0;
-        self.close();
+        self.shadow.take_credit(0);
+        self.open = false;
     }
 }

@@ -134,8 +134,6 @@ impl WqeHeader {
 
 impl Cqe {
     pub const PHASE: u64 = 1;
-    /// The handle that the library writes over a CQE that is to be skipped.
-    pub const SCRUBBED: u64 = 0;
 
     #[inline]
     pub fn cqe_type(&self) -> u8 {
@@ -158,10 +156,10 @@ impl Cqe {
         (cqe_type::RECEIVE_RC..=cqe_type::RECEIVE_RAW).contains(&self.cqe_type())
     }
 
-    /// Which word of the body holds the handle that the QP was created with.
+    /// The handle that the QP was created with.
     #[inline]
-    pub fn handle_word(&self) -> usize {
-        self.is_receive().into()
+    pub fn handle(&self) -> u64 {
+        self.body[usize::from(self.is_receive())]
     }
 
     /// Of a send or terminal CQE: the WQEs before this index are done.

@@ -18,7 +18,7 @@ pub enum Mail<T> {
 /// Reasons for a poll to do more than look at the ring.
 pub mod attention {
     pub const MAIL: u8 = 1;
-    /// CQEs from before a resize come before the ring.
+    /// CQEs that were taken out of the ring come before it.
     pub const CARRIED: u8 = 2;
     /// A QP has failed, so an empty ring may still mean completions.
     pub const FAILED: u8 = 4;

@@ -140,26 +140,6 @@ impl CqRing {
             .ring(kind.key(self.cq_id) | doorbell_toggle(toggle) | self.epoch | u64::from(index));
     }
 
-    /// Shows `visit` each CQE that is waiting, oldest first, and scrubs those for which it says so.
-    pub fn scrub(&mut self, mut visit: impl FnMut(&Cqe) -> bool) {
-        let (mut index, mut phase) = (self.index(), self.phase);
-        for _ in 0..self.size.entries {
-            let place = self.start.wrapping_add(index as usize);
-            // SAFETY: the index is inside the ring.
-            let Some(cqe) = (unsafe { Self::read(place, phase) }) else {
-                break;
-            };
-            if visit(&cqe) {
-                // SAFETY: the CQE is ours until it is released.
-                unsafe { (*place).body[cqe.handle_word()] = Cqe::SCRUBBED };
-            }
-            index += 1;
-            if index == self.size.entries {
-                (index, phase) = (0, phase ^ Cqe::PHASE);
-            }
-        }
-    }
-
     /// Moves to a new ring at the cut-off CQE, and acknowledges that.
     ///
     /// # Safety

@@ -33,7 +33,7 @@ barrier! {
 }
 
 barrier! {
-    /// CQEs are read, or scrubbed, before the doorbell that lets the device overwrite them.
+    /// CQEs are read before the doorbell that lets the device overwrite them.
     cqes_before_release, x86_64: "", arm64: "dmb osh"
 }
 

@@ -14,7 +14,8 @@ use crate::resource::cq::{Cq, CqRequirements};
 
 /// Where requests come back. It has one owner, so polling takes no lock.
 ///
-/// It must be deep enough for every request that can be outstanding on it, or it overflows.
+/// It must be deep enough for every request that can be outstanding on it, and one more for each
+/// QP, which the adapter uses when that fails. Otherwise it overflows.
 pub struct CompletionQueue {
     pub(super) poller: Poller<Loan>,
     pub(super) cq: Arc<Cq<Loan>>,

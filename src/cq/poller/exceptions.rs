@@ -71,13 +71,13 @@ impl<T: Held> Poller<T> {
 
     /// Takes one completion from the oldest CQE, and steps over that once it is spent.
     fn consume(&mut self, cqe: &Cqe) -> Result<Option<Retired<T>>> {
-        if cqe.cqe_type() == cqe_type::CUT_OFF && self.resizing_to.is_some() {
+        if self.carried.is_empty() && self.ends_resize(cqe) {
             self.finish_resize(cqe);
             return Ok(None);
         }
-        let handle = Handle(cqe.body[cqe.handle_word()]);
-        // A new QP's first CQE can overtake the flag. Mail may scrub the CQE, so look again.
-        if handle.0 != Cqe::SCRUBBED && self.owner(handle).is_none() && self.read_mail() {
+        let handle = Handle(cqe.handle());
+        // A new QP's first CQE can overtake the flag. Mail may purge the CQE, so look again.
+        if self.owner(handle).is_none() && self.read_mail() {
             return Ok(None);
         }
         let Step { retired, spent } = self.decode(cqe, handle)?;
@@ -89,9 +89,7 @@ impl<T: Held> Poller<T> {
 
     fn step_over(&mut self) {
         match self.carried.pop_front() {
-            Some(_) => self
-                .mailbox
-                .set(attention::CARRIED, !self.carried.is_empty()),
+            Some(_) => self.note_carried(),
             None => self.ring.advance(),
         }
     }
@@ -105,11 +103,6 @@ impl<T: Held> Poller<T> {
         };
         match cqe.cqe_type() {
             cqe_type::CUT_OFF => Err(bad_cqe(cqe, format_args!("no resize is under way"))),
-            cqe_type::SEND..=cqe_type::RECEIVE_RAW | cqe_type::TERMINAL
-                if handle.0 == Cqe::SCRUBBED =>
-            {
-                Ok(Step::last(None))
-            }
             cqe_type::SEND => {
                 let link = self
                     .sends

@@ -3,15 +3,12 @@
 //! A request is flushed only when the device has provably stopped with its QP, which a terminal
 //! CQE or the kernel shows, and the ring has been seen empty after that.
 
-use std::collections::VecDeque;
 use std::sync::Weak;
 
 use super::Poller;
-use crate::abi::hardware::{Cqe, cqe_type};
 use crate::cq::link::{Handle, Receives};
 use crate::cq::mailbox::{Mail, attention};
 use crate::cq::retired::Retired;
-use crate::cq::ring::CqRing;
 use crate::queue::owner::Owner;
 use crate::queue::shadow::Held;
 
@@ -117,6 +114,8 @@ impl<T: Held> Poller<T> {
     }
 
     fn purge_known(&mut self, handle: Handle) -> Vec<Retired<T>> {
+        // Left in the ring, the QP's CQEs would take room that the program counts as free.
+        self.carry_waiting();
         let mut outstanding = Vec::new();
         if let Some(link) = self.sends.find(handle.send_seat(), handle) {
             link.queue.drain(link.qp_number, &mut outstanding);
@@ -130,14 +129,14 @@ impl<T: Held> Poller<T> {
                 Receives::Shared(_) => shared = Some(link),
             }
         }
-        scrub(&mut self.carried, &mut self.ring, |cqe| {
-            let ours =
-                cqe.cqe_type() != cqe_type::CUT_OFF && cqe.body[cqe.handle_word()] == handle.0;
+        self.carried.retain(|cqe| {
+            let ours = cqe.handle() == handle.0;
             if let Some(link) = shared.as_mut().filter(|_| ours && cqe.is_receive()) {
                 outstanding.extend(link.queue.retire(cqe, link.qp_number).map(Retired::flushed));
             }
-            ours
+            !ours
         });
+        self.note_carried();
         self.failing.retain(|other| *other != handle);
         self.stopped.retain(|other| *other != handle);
         self.mailbox.set(
@@ -146,18 +145,4 @@ impl<T: Held> Poller<T> {
         );
         outstanding
     }
-}
-
-/// As [`CqRing::scrub`], for the carried CQEs and then the ring.
-pub(super) fn scrub(
-    carried: &mut VecDeque<Cqe>,
-    ring: &mut CqRing,
-    mut visit: impl FnMut(&Cqe) -> bool,
-) {
-    for cqe in carried {
-        if visit(cqe) {
-            cqe.body[cqe.handle_word()] = Cqe::SCRUBBED;
-        }
-    }
-    ring.scrub(visit);
 }

@@ -27,7 +27,7 @@ pub struct Poller<T> {
     sends: Table<InOrder<T>>,
     receives: Table<Receives<T>>,
     mailbox: Arc<Mailbox<T>>,
-    /// CQEs that were waiting in the old ring at a resize.
+    /// CQEs that a resize or a purge has taken out of the ring.
     carried: VecDeque<Cqe>,
     /// The size of the ring that the device moves to at its cut-off CQE.
     resizing_to: Option<CqSize>,

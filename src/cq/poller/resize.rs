@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Poller;
-use super::flush::scrub;
 use crate::abi::driver::ResizeCqRequest;
 use crate::abi::hardware::{Cqe, cqe_type};
 use crate::cq::mailbox::attention;
@@ -51,11 +50,8 @@ impl<T: Held> Poller<T> {
         self.read_mail();
         // An earlier resize may have timed out.
         self.await_cut_off()?;
-        let mut waiting = 0;
-        scrub(&mut self.carried, &mut self.ring, |cqe| {
-            waiting += u64::from(cqe.body[cqe.handle_word()] != Cqe::SCRUBBED);
-            false
-        });
+        self.carry_waiting();
+        let waiting = self.carried.len() as u64;
         if u64::from(depth) < waiting {
             return Err(Error::limit(
                 VERB,
@@ -105,29 +101,46 @@ impl<T: Held> Poller<T> {
     fn await_cut_off(&mut self) -> Result<()> {
         let start = Instant::now();
         while self.resizing_to.is_some() {
-            match self.ring.peek() {
-                Some(cqe) if cqe.cqe_type() == cqe_type::CUT_OFF => self.finish_resize(&cqe),
-                _ if start.elapsed() > CUT_OFF_PATIENCE => {
-                    return Err(Error::device(
-                        VERB,
-                        "no cut-off CQE came in 2 s; the CQ still works",
-                    ));
-                }
-                Some(cqe) => {
-                    self.carried.push_back(cqe);
-                    self.mailbox.set(attention::CARRIED, true);
-                    self.ring.advance();
-                }
-                None => {
-                    self.doorbells
-                        .callback
-                        .iter()
-                        .for_each(|adapter| adapter.idle());
-                    std::thread::sleep(Duration::from_micros(50));
-                }
+            if start.elapsed() > CUT_OFF_PATIENCE {
+                let reason = "no cut-off CQE came in 2 s; a poll finishes the resize once it does";
+                return Err(Error::device(VERB, reason));
             }
+            if self.ring.peek().is_none() {
+                self.doorbells
+                    .callback
+                    .iter()
+                    .for_each(|adapter| adapter.idle());
+                std::thread::sleep(Duration::from_micros(50));
+            }
+            self.carry_waiting();
         }
         Ok(())
+    }
+
+    /// Takes the CQEs that are waiting out of the ring, and out of the next if a cut-off is among
+    /// them. One lap holds them all, so a busy device cannot keep this going.
+    pub(super) fn carry_waiting(&mut self) {
+        let mut left = self.ring.size().entries;
+        while let Some(cqe) = self.ring.peek().filter(|_| left > 0) {
+            if self.ends_resize(&cqe) {
+                self.finish_resize(&cqe);
+                left = self.ring.size().entries;
+            } else {
+                self.carried.push_back(cqe);
+                self.ring.advance();
+                left -= 1;
+            }
+        }
+        self.note_carried();
+    }
+
+    pub(super) fn note_carried(&self) {
+        self.mailbox
+            .set(attention::CARRIED, !self.carried.is_empty());
+    }
+
+    pub(super) fn ends_resize(&self, cqe: &Cqe) -> bool {
+        cqe.cqe_type() == cqe_type::CUT_OFF && self.resizing_to.is_some()
     }
 
     pub(super) fn finish_resize(&mut self, cut_off: &Cqe) {

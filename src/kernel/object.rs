@@ -34,6 +34,8 @@ pub struct Object {
     uverbs: Arc<Uverbs>,
     kind: Kind,
     handle: u32,
+    /// The process that made it.
+    process: u32,
     alive: Mutex<bool>,
 }
 
@@ -43,6 +45,7 @@ impl Object {
             uverbs,
             kind,
             handle,
+            process: std::process::id(),
             alive: Mutex::new(true),
         }
     }
@@ -69,6 +72,11 @@ impl Object {
 
     /// For `Drop`: destroys the object, or else leaks the `memory` that the device still uses.
     pub fn destroy_before<M>(&self, memory: M) -> bool {
+        // The kernel would let a forked child destroy what its parent is using.
+        if self.process != std::process::id() {
+            std::mem::forget(memory);
+            return false;
+        }
         let outcome = self.destroy();
         if let Err(error) = &outcome {
             tracing::warn!(%error, kind = ?self.kind, "leaking what the kernel will not destroy");

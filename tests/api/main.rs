@@ -1,0 +1,17 @@
+//! The Rust API, on the software adapter.
+#![expect(unsafe_code, reason = "tests the raw layer, and makes system calls")]
+
+mod support;
+
+mod batches;
+mod completions;
+mod datagrams;
+mod events;
+mod faults;
+mod kernel;
+mod lifecycle;
+mod memory;
+mod operations;
+mod receives;
+mod resize;
+mod sends;

@@ -125,7 +125,7 @@ fn qperf_connects_through_rdma_cm() {
 #[test]
 fn the_rust_examples_talk_to_each_other_and_to_rdma_cores() {
     let sandbox = sandbox();
-    sandbox.import_examples(&["client", "server"]);
+    sandbox.import_examples();
     let [server, client] = converse(&sandbox, Setup::DEFAULT, "./server", "./client");
     assert!(server.contains("says hello, server"), "{server}");
     assert!(

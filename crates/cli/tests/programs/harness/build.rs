@@ -7,6 +7,7 @@ use std::process::Command;
 use std::sync::{LazyLock, Mutex};
 
 const C_SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/c");
+const EXAMPLES: [&str; 2] = ["client", "server"];
 
 pub fn succeed(command: &mut Command) {
     let output = command
@@ -22,26 +23,19 @@ pub fn succeed(command: &mut Command) {
 /// The command and its libraries. `cargo test` builds no `cdylib`, so this asks cargo again.
 pub fn product() -> &'static [PathBuf] {
     static FILES: LazyLock<[PathBuf; 3]> = LazyLock::new(|| {
-        cargo_build(["--lib"]);
+        // With examples, dependencies get the features that `cargo test` has just built them with.
+        let mut cargo = Command::new(env!("CARGO"));
+        cargo.args(["build", "--workspace", "--all-features", "--lib"]);
+        cargo.args(EXAMPLES.iter().flat_map(|name| ["--example", name]));
+        succeed(cargo.args((!cfg!(debug_assertions)).then_some("--release")));
         ["bnxt-re", "libbnxt_re_preload.so", "libbnxt_re_rs.so"].map(built)
     });
     &*FILES
 }
 
-pub fn examples(names: &[&str]) -> Vec<PathBuf> {
-    cargo_build(names.iter().flat_map(|name| ["--example", name]));
-    names
-        .iter()
-        .map(|name| built("examples").join(name))
-        .collect()
-}
-
-fn cargo_build<'a>(targets: impl IntoIterator<Item = &'a str>) {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo
-        .args(["build", "--workspace", "--all-features"])
-        .args(targets);
-    succeed(cargo.args((!cfg!(debug_assertions)).then_some("--release")));
+/// The library's client and server, once [`product`] has been built.
+pub fn examples() -> [PathBuf; 2] {
+    EXAMPLES.map(|name| built("examples").join(name))
 }
 
 fn built(name: &str) -> PathBuf {

@@ -77,11 +77,9 @@ impl Sandbox {
         self.import(&build::mpi_program(name));
     }
 
-    /// Adds examples of the library.
-    pub fn import_examples(&self, names: &[&str]) {
-        build::examples(names)
-            .iter()
-            .for_each(|file| self.import(file));
+    /// Adds `./client` and `./server`.
+    pub fn import_examples(&self) {
+        build::examples().iter().for_each(|file| self.import(file));
     }
 
     /// Copies `file` in, for everyone to read and run.

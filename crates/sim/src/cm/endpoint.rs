@@ -71,8 +71,6 @@ pub struct Endpoint {
     pub connection: Option<CommId>,
     /// How many more requests may wait for the program.
     pub backlog: u32,
-    /// A request came between binding and listening, and was left to be repeated.
-    pub called_early: bool,
     pub traffic_class: u8,
     pub ack_timeout: Option<u8>,
     pub receive_psn: u32,
@@ -94,7 +92,6 @@ impl Endpoint {
             remote: None,
             connection: None,
             backlog: 0,
-            called_early: false,
             traffic_class: 0,
             ack_timeout: None,
             receive_psn: fastrand::u32(..PSN_LIMIT),
@@ -192,9 +189,9 @@ impl Endpoint {
         Ok(())
     }
 
-    pub fn holds(&self, space: u16, address: SocketAddr) -> bool {
+    pub fn listens_on(&self, space: u16, address: SocketAddr) -> bool {
         self.port.is_some_and(|(_, claim)| {
-            (claim.space, claim.port) == (space, address.port()) && claim.covers(address.ip())
+            (claim.space, claim.port) == (space, address.port()) && claim.listens_on(address.ip())
         })
     }
 

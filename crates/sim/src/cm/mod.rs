@@ -112,7 +112,7 @@ impl Management {
     pub fn deadline(&self) -> Option<Instant> {
         let deadlines = [
             self.services.deadline(),
-            self.board.manager.deadline(),
+            self.board.deadline(),
             self.next_roll_call,
         ];
         deadlines.into_iter().flatten().min()
@@ -123,9 +123,10 @@ impl Management {
         for (_, delivery) in self.services.expire(now) {
             self.deliver(delivery, now);
         }
-        let wire = &mut self.services.sender(self.agent, now);
-        while let Some((connection, report)) = self.board.manager.expire(now) {
-            self.board.hear(wire, connection, report);
+        if self.board.deadline().is_some_and(|due| due <= now) {
+            self.board
+                .expire(&mut self.services.sender(self.agent, now));
+            self.watch_peers(now);
         }
         if self.next_roll_call.is_some_and(|due| due <= now) {
             self.call_roll(now);

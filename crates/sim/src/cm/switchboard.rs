@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
+use std::time::{Duration, Instant};
 
 use bnxt_re::abi::rdma_cm::{ConnParam, Event, QpAttr, event, port_space, reject_reason};
 
@@ -18,6 +19,18 @@ use crate::services::{Route, Sender};
 /// A listener in the InfiniBand port space may leave its QP type open.
 const ANY_QP_TYPE: u8 = 0;
 
+/// How long a request waits for a listener before it is refused. qperf and perftest let their
+/// clients call just before they listen, and count on the time that hardware takes.
+const LISTENER_GRACE: Duration = Duration::from_millis(500);
+const LOOK_PERIOD: Duration = Duration::from_millis(10);
+
+/// A request or a lookup that has yet to be sent.
+struct Dialling {
+    handle: Handle,
+    opening: Message,
+    give_up: Instant,
+}
+
 pub struct Switchboard {
     pub platform: Platform,
     pub manager: Manager,
@@ -26,6 +39,8 @@ pub struct Switchboard {
     endpoints: HashMap<Handle, Endpoint>,
     last_handle: Handle,
     owners: HashMap<CommId, Handle>,
+    dialling: Vec<Dialling>,
+    next_look: Option<Instant>,
 }
 
 /// Methods take handles that [`check`](Self::check) has passed.
@@ -39,6 +54,8 @@ impl Switchboard {
             endpoints: HashMap::new(),
             last_handle: 0,
             owners: HashMap::new(),
+            dialling: Vec::new(),
+            next_look: None,
         }
     }
 
@@ -101,6 +118,7 @@ impl Switchboard {
             return 0;
         };
         endpoint.release_port(&self.platform);
+        self.dialling.retain(|dialling| dialling.handle != handle);
         if let Some(connection) = endpoint.connection {
             self.owners.remove(&connection);
             self.manager.abandon(wire, connection);
@@ -167,7 +185,7 @@ impl Switchboard {
         handle: Handle,
         param: &ConnParam,
     ) -> io::Result<()> {
-        let (endpoint, platform) = self.endpoint(handle);
+        let (endpoint, _) = self.endpoint(handle);
         let route = endpoint
             .route()
             .filter(|_| endpoint.stage == Stage::RouteResolved);
@@ -179,19 +197,61 @@ impl Switchboard {
             private_data: param.private_data(),
         };
         let opening = translate::opening(endpoint, &call, param)?;
-        let holder =
+        endpoint.stage = Stage::Connecting;
+        self.dial(
+            wire,
+            Dialling {
+                handle,
+                opening,
+                give_up: wire.now() + LISTENER_GRACE,
+            },
+        );
+        Ok(())
+    }
+
+    /// Sends a request to whoever listens, or else keeps it for the next look.
+    fn dial(&mut self, wire: &mut Sender, dialling: Dialling) {
+        let (endpoint, platform) = self.endpoint(dialling.handle);
+        let (source, destination) = endpoint.route().expect("connecting needs a route");
+        let listener =
             platform
                 .station
-                .port_holder(call.space, destination.port(), destination.ip())?;
+                .listener(endpoint.space, destination.port(), destination.ip());
+        let station = match listener {
+            Ok(Some(listener)) => listener,
+            // This adapter stands in for the kernel that would refuse.
+            _ if wire.now() >= dialling.give_up => platform.station.id(),
+            _ => {
+                self.next_look.get_or_insert(wire.now() + LOOK_PERIOD);
+                return self.dialling.push(dialling);
+            }
+        };
         let route = Route {
-            // If there is none, this adapter stands in for the kernel that would refuse.
-            station: holder.unwrap_or(platform.station.id()),
+            station,
             local: source.ip(),
             remote: destination.ip(),
         };
-        let connection = self.manager.start(wire, route, opening);
-        self.attach(handle, connection);
-        Ok(())
+        let connection = self.manager.start(wire, route, dialling.opening);
+        self.attach(dialling.handle, connection);
+    }
+
+    /// When [`expire`](Self::expire) next has work.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.next_look
+            .into_iter()
+            .chain(self.manager.deadline())
+            .min()
+    }
+
+    pub fn expire(&mut self, wire: &mut Sender) {
+        if self.next_look.take_if(|due| *due <= wire.now()).is_some() {
+            for dialling in std::mem::take(&mut self.dialling) {
+                self.dial(wire, dialling);
+            }
+        }
+        while let Some((connection, report)) = self.manager.expire(wire.now()) {
+            self.hear(wire, connection, report);
+        }
     }
 
     fn attach(&mut self, handle: Handle, connection: CommId) {
@@ -346,14 +406,6 @@ impl Switchboard {
             return self.turn_away(wire, connection);
         };
         let (listener, _) = self.endpoint(listening);
-        if listener.stage == Stage::Bound {
-            // Some servers, qperf's among them, give their port away just before they listen. A
-            // wire hides that race, but a peer that takes over their processor would win it.
-            return match std::mem::replace(&mut listener.called_early, true) {
-                false => self.manager.forget(wire, connection),
-                true => self.turn_away(wire, connection),
-            };
-        }
         let Some(backlog) = listener.backlog.checked_sub(1) else {
             // The peer will repeat its request, and by then there may be room.
             return self.manager.forget(wire, connection);
@@ -369,12 +421,10 @@ impl Switchboard {
         self.enqueue(channel, listening, Event { uid, id, ..event });
     }
 
-    /// The ID that listens for `call`, or has bound its port and may yet.
     fn listener(&self, call: &Call, qp_type: u8) -> Option<Handle> {
         self.platform.gid_index(call.destination.ip())?;
         let (handle, _) = self.endpoints.iter().find(|(_, endpoint)| {
-            matches!(endpoint.stage, Stage::Bound | Stage::Listening)
-                && endpoint.holds(call.space, call.destination)
+            endpoint.listens_on(call.space, call.destination)
                 && [qp_type, ANY_QP_TYPE].contains(&endpoint.qp_type)
         })?;
         Some(*handle)

@@ -39,11 +39,12 @@ pub struct PortClaim {
 }
 
 impl PortClaim {
-    /// Whether this claim takes in `address`.
-    pub fn covers(&self, address: IpAddr) -> bool {
+    /// Whether a request for `address` on this port is for this claim's holder.
+    pub fn listens_on(&self, address: IpAddr) -> bool {
         let family_fits = self.address.is_ipv4() == address.is_ipv4()
             || !self.usage.contains(PortUse::ONE_FAMILY);
-        self.address == address || self.address.is_unspecified() && family_fits
+        let address_fits = self.address == address || self.address.is_unspecified() && family_fits;
+        self.usage.contains(PortUse::LISTENING) && address_fits
     }
 
     /// Linux's errno, if two claims on one port cannot both stand.
@@ -127,19 +128,16 @@ impl Station {
         self.fabric.table().claims[ticket.0].owner.store(0, Release);
     }
 
-    /// The live station that has bound `address` and `port`. One that listens comes first.
-    pub fn port_holder(
+    /// The live station that listens on `address` and `port`.
+    pub fn listener(
         &self,
         space: u16,
         port: u16,
         address: IpAddr,
     ) -> io::Result<Option<StationId>> {
         self.fabric.exclusively(|| {
-            let claims = self
-                .claims_on(space, port)
-                .filter(|(.., claim)| claim.covers(address));
-            let best = claims.max_by_key(|(.., claim)| claim.usage.contains(PortUse::LISTENING));
-            best.map(|(_, owner, _)| owner)
+            let mut claims = self.claims_on(space, port);
+            claims.find_map(|(_, owner, claim)| claim.listens_on(address).then_some(owner))
         })
     }
 

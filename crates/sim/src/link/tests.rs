@@ -73,10 +73,7 @@ fn a_port_name_has_one_owner_and_lapses_with_it() {
     let directory = tempfile::tempdir().unwrap();
     let join = || Link::attach(&Fabric::shared(&directory.path().join("d")).unwrap(), None);
     let (a, b) = (join().unwrap().station, join().unwrap().station);
-    let listener = || {
-        b.port_holder(CLAIM.space, CLAIM.port, CLAIM.address)
-            .unwrap()
-    };
+    let listener = || b.listener(CLAIM.space, CLAIM.port, CLAIM.address).unwrap();
     a.claim_port(&CLAIM, None).unwrap();
     assert_eq!(
         b.claim_port(&CLAIM, None).unwrap_err().raw_os_error(),

@@ -237,34 +237,28 @@ fn a_server_may_take_minutes_to_accept() {
 #[test]
 fn a_port_with_no_listener_refuses() {
     let [mut client, mut server] = processes();
+    let bound = server.create(TCP);
+    server.bind(bound, SERVICE).unwrap();
     client.call(TCP, SERVICE);
-    run(&mut [&mut client, &mut server], 0);
+    run(&mut [&mut client, &mut server], 1);
     client.expect(event::REJECTED, reject_reason::INVALID_SERVICE_ID.into());
 
     client.call(UDP, SERVICE);
-    run(&mut [&mut client, &mut server], 0);
+    run(&mut [&mut client, &mut server], 1);
     client.expect(event::UNREACHABLE, 1);
 }
 
 #[test]
-fn a_port_that_is_only_bound_gets_one_retry_in_which_to_listen() {
-    for listens in [true, false] {
-        let [mut client, mut server] = processes();
-        let id = server.create(TCP);
-        server.bind(id, SERVICE).unwrap();
-        client.call(TCP, SERVICE);
-        run(&mut [&mut client, &mut server], 0);
-        if listens {
-            server
-                .ask::<()>(command::LISTEN, IdAndValue { id, value: 0 })
-                .unwrap();
-        }
-        run(&mut [&mut client, &mut server], 2);
-        match listens {
-            true => server.expect(event::CONNECT_REQUEST, 0),
-            false => client.expect(event::REJECTED, reject_reason::INVALID_SERVICE_ID.into()),
-        };
-    }
+fn a_server_that_listens_a_moment_late_gets_the_requests_that_still_stand() {
+    let [mut client, mut server] = processes();
+    let withdrawn = client.call(TCP, SERVICE);
+    client.call(TCP, SERVICE);
+    run_over(&mut [&mut client], Duration::from_millis(400), |_| 1);
+    client.destroy(withdrawn);
+    server.listen(TCP, SERVICE, 0);
+    run(&mut [&mut client, &mut server], 1);
+    server.expect(event::CONNECT_REQUEST, 0);
+    assert_eq!((client.event(), server.event()), (None, None));
 }
 
 #[test]

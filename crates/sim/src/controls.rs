@@ -146,6 +146,21 @@ impl Controls<'_> {
         });
     }
 
+    /// Gives the contexts that are opened from now no callback, so a doorbell is a store that the
+    /// adapter never sees. Benchmarks then use [`complete`](Self::complete).
+    pub fn plain_doorbells(&self) {
+        self.switch(|switches| switches.plain_doorbells = true);
+    }
+
+    /// Writes the CQEs for the next `count` WQEs in one of an RC QP's rings, and moves no data.
+    pub fn complete(&self, qp: u32, side: Side, count: u32) {
+        self.with(|device| match side {
+            Side::Send => device.nic.complete_sends(qp, count),
+            Side::Receive => device.nic.complete_receives(qp, count),
+        })
+        .expect("the QP has posted that many requests");
+    }
+
     /// Moves a QP to the error state and raises `QP_FATAL`.
     pub fn fail_qp(&self, qp: u32) {
         self.with(|Device { nic, .. }| {

@@ -114,7 +114,9 @@ impl DeviceFile for VerbsFile {
     }
 
     fn doorbell_callback(&self) -> Option<Box<dyn DoorbellCallback>> {
-        Some(Box::new(self.machine.clone()))
+        let engine = &self.machine.engine;
+        let plain = engine.with(|device| device.nic.resources.switches.plain_doorbells);
+        (!plain).then(|| Box::new(self.machine.clone()) as _)
     }
 }
 

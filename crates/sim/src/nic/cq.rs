@@ -107,7 +107,7 @@ impl Cq {
         !self.overrun
     }
 
-    fn write(&mut self, Cqe(bytes): Cqe) {
+    pub(super) fn write(&mut self, Cqe(bytes): Cqe) {
         let offset = (self.producer * CQE_BYTES) as usize;
         self.ring.write(offset, &bytes[..TYPE_BYTE]);
         self.ring

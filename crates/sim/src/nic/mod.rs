@@ -13,6 +13,7 @@ mod retransmit;
 mod ringing;
 mod send_queue;
 mod sending;
+mod shortcut;
 mod toggle;
 mod wqe;
 

@@ -94,6 +94,12 @@ impl ReceiveQueue {
         self.producer.produce(doorbell, self.consumer, self.depth)
     }
 
+    /// Takes the next WQE, which no doorbell need have announced.
+    pub fn take_unannounced(&mut self) -> Option<Receive> {
+        self.producer.index = ring_add(self.consumer, 1, self.depth);
+        self.take()
+    }
+
     pub fn take(&mut self) -> Option<Receive> {
         if self.available() == 0 {
             return None;

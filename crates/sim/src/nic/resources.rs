@@ -21,6 +21,7 @@ pub struct Switches {
     pub withhold_terminal: bool,
     pub withhold_cut_off: bool,
     pub arm_fires_for_old_cqes: bool,
+    pub plain_doorbells: bool,
 }
 
 pub struct AddressHandle {

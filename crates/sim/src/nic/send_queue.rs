@@ -120,6 +120,16 @@ impl SendQueue {
         Ok(())
     }
 
+    /// Completes the next WQE, which no doorbell need have announced.
+    pub fn pass_over(&mut self) -> Header {
+        let header = self.header(self.next);
+        let step = if self.variable { header.slots() } else { 1 };
+        self.next = ring_add(self.next, step, self.depth());
+        self.producer.index = self.next;
+        self.completed += 1;
+        header
+    }
+
     fn max_wqe_slots(&self) -> u32 {
         if self.variable {
             HEADER_SLOTS + VARIABLE_SGES

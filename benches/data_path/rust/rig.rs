@@ -1,0 +1,52 @@
+//! QPs on one CQ of an adapter whose doorbells are plain memory.
+
+use bnxt_re::{CompletionQueue, ProtectionDomain, QpConfig, QueuePair, Rc, SharedRecvQueue};
+use bnxt_re_sim::{Adapter, Profile};
+
+use super::{BATCH, MESSAGE_BYTES, Row, Work};
+
+const SGES: u32 = 2;
+const CQ_DEPTH: u32 = 4 * BATCH as u32;
+
+pub struct Rig {
+    pub qps: Vec<QueuePair<Rc>>,
+    pub srq: SharedRecvQueue,
+    pub cq: CompletionQueue,
+    pub pd: ProtectionDomain,
+    pub adapter: Adapter,
+}
+
+impl Rig {
+    pub fn new(profile: Profile, row: Row) -> bnxt_re::Result<Self> {
+        let adapter = Adapter::new(profile);
+        adapter.controls().plain_doorbells();
+        let context = adapter.open()?;
+        let (pd, cq) = (context.alloc_pd()?, context.create_cq(CQ_DEPTH)?);
+        let srq = pd.create_srq(BATCH as u32, SGES)?;
+        let (count, depth) = match row {
+            Row::PollQps(count) => (count, BATCH.div_ceil(count) as u32),
+            Row::TwoThreads => (1, 2 * BATCH as u32),
+            _ => (1, BATCH as u32),
+        };
+        let mut config = QpConfig::new(&cq)
+            .depths(depth, depth)
+            .sges(SGES, SGES)
+            .inline_bytes(MESSAGE_BYTES as u32);
+        if let Row::Post(Work::SharedReceive) | Row::Poll(Work::SharedReceive) = row {
+            config = config.srq(&srq);
+        }
+        let connected = |_| {
+            let qp = pd.create_qp(&config)?;
+            let itself = qp.endpoint()?;
+            qp.connect(&itself, &itself).map(|()| qp)
+        };
+        let qps = (0..count).map(connected).collect::<Result<_, _>>()?;
+        Ok(Self {
+            qps,
+            srq,
+            cq,
+            pd,
+            adapter,
+        })
+    }
+}

@@ -4,7 +4,7 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Arc, OnceLock};
-use std::{io, process, ptr};
+use std::{io, panic, process, ptr};
 
 use bnxt_re::kernel::boundary::{DoorbellCallback, Host};
 use bnxt_re_sim::{Adapter, Environment};
@@ -102,6 +102,11 @@ impl Process {
     }
 
     fn new() -> io::Result<Self> {
+        // The shim has a standard library of its own, so a Rust program's hook is not touched.
+        panic::set_hook(Box::new(|panic| {
+            eprintln!("bnxt-re: the software adapter {panic}");
+            process::abort();
+        }));
         let environment = Environment::read()?;
         let adapter = environment.start()?;
         controls::apply_variable(&adapter)?;

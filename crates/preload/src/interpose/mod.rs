@@ -66,9 +66,9 @@ macro_rules! interpose {
         $(interpose!(@one $name $arguments $result, $next, $body);)+
     };
     (@one $name:ident ($($argument:ident: $type:ty),*) $result:ty, $next:ident, $body:expr) => {
+        // `pthread_cancel` unwinds out of some of them. A panic never does: see `Process`.
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($argument: $type),*) -> $result {
-            // `pthread_cancel` unwinds out of some of them.
+        unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
             type Next = unsafe extern "C-unwind" fn($($type),*) -> $result;
             static HIDDEN: $crate::interpose::Hidden =
                 $crate::interpose::Hidden::new(concat!(stringify!($name), "\0"));

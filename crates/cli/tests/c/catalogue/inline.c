@@ -92,8 +92,10 @@ CASE_ON("p5", a_chain_pushes_only_its_inline_requests)
 	}
 	start_trace();
 	OK(post(&pair.a, chain));
-	for (int i = 0; i < 3; i++)
+	for (int i = 0; i < 3; i++) {
 		expect_message(&pair.b, i, target + 64 * i, 64);
+		SUCCEEDS(pair.a.send_cq, i);
+	}
 	/* A push rings twice, away from the page's first register. */
 	CHECK(count_traced("doorbell") - count_traced("doorbell 0 ") <= 2 * 2);
 

@@ -22,7 +22,6 @@ fn read<T: FromBytes + IntoBytes>(bytes: &[u8]) -> T {
     value
 }
 
-/// Stock doubles a CQ's depth, so that it can ring its doorbell rarely.
 fn create_cq(cqe: u32, driver: &[u8]) -> String {
     format!("create_cq {cqe} {}", read::<CqRequest>(driver).comp_mask)
 }

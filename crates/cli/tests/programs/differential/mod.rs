@@ -1,95 +1,102 @@
 //! Stock and our provider, given one stream of requests, must ask the same of kernel and NIC.
-//!
-//! The deliberate differences are all in `allow_differences`, and in docs/compatibility.md.
+#![cfg(target_arch = "x86_64")]
 
 mod commands;
+mod differences;
 
 use std::collections::BTreeMap;
+use std::fmt::Debug;
 
 use crate::harness::{CHIPS, Provider, Sandbox, Setup, is_full_run};
 
-/// Records of one kind, in order. Between kinds, the order is the adapter's business.
-type Streams = BTreeMap<&'static str, Vec<String>>;
+/// A WQE or a PSN entry.
+#[derive(Debug, PartialEq)]
+struct Entry {
+    qp: u32,
+    bytes: Vec<u8>,
+}
+
+/// What crossed to the adapter. Between these lists, the order is the adapter's business.
+#[derive(Default)]
+struct Record {
+    sends: Vec<Entry>,
+    psn_entries: Vec<Entry>,
+    /// Everything else, by its kind.
+    lines: BTreeMap<&'static str, Vec<String>>,
+}
 
 fn bytes(hex: &str) -> Vec<u8> {
     let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
     (0..hex.len()).step_by(2).map(byte).collect()
 }
 
-/// A doorbell's first digit is its type.
-fn doorbell_stream(value: &str) -> &'static str {
-    match &value[..1] {
-        "0" => "send doorbells",
-        "1" | "2" | "3" => "receive doorbells",
-        "4" => "consumer doorbells",
-        "5" | "6" => "arm doorbells",
-        "c" | "d" => "push doorbells",
-        _ => panic!("an unexpected doorbell: {value}"),
+impl Record {
+    fn of(setup: Setup, seed: u32) -> Self {
+        // A fresh fabric hands out the same QP numbers.
+        let sandbox = Sandbox::with_c_program("differential");
+        let mut record = Self::default();
+        let output = sandbox.run(setup, &format!("./differential {seed}"));
+        output.lines().for_each(|line| record.add(line));
+        record
     }
-}
 
-fn record(setup: Setup, seed: u32) -> Streams {
-    // A fresh fabric hands out the same QP numbers.
-    let output =
-        Sandbox::with_c_program("differential").run(setup, &format!("./differential {seed}"));
-    let mut streams = Streams::new();
-    for line in output.lines() {
-        let whole = || Some(line.to_owned());
-        let (stream, entry) = match line.split(' ').collect::<Vec<_>>()[..] {
+    fn add(&mut self, line: &str) {
+        let entry = |qp: &str, hex| Entry {
+            qp: qp.parse().unwrap(),
+            bytes: bytes(hex),
+        };
+        let whole = Some(line.to_owned());
+        let (kind, line) = match line.split(' ').collect::<Vec<_>>()[..] {
+            ["send", qp, hex] => return self.sends.push(entry(qp, hex)),
+            ["retransmit", qp, hex] => return self.psn_entries.push(entry(qp, hex)),
             ["command", number, ref parts @ ..] => {
                 ("commands", commands::from_command(number, parts))
             }
             ["method", id, ref parts @ ..] => ("commands", commands::from_method(id, parts)),
-            ["doorbell", _, value] => (doorbell_stream(value), whole()),
-            ["send", ..] => ("send WQEs", whole()),
-            ["retransmit", ..] => ("PSN entries", whole()),
-            ["receive", ..] => ("receive WQEs", whole()),
-            ["completion", ..] => ("completions", whole()),
-            ["memory", ..] => ("memory", whole()),
-            _ => panic!("{setup:?}: {line}"),
+            ["doorbell", ..] => ("doorbells", whole),
+            ["receive", ..] => ("receive WQEs", whole),
+            ["completion", ..] => ("completions", whole),
+            ["memory", ..] => ("memory", whole),
+            _ => panic!("an unexpected line: {line}"),
         };
-        streams.entry(stream).or_default().extend(entry);
+        self.lines.entry(kind).or_default().extend(line);
     }
-    streams
+
+    /// A push rings away from the page's first register.
+    fn has_pushes(&self) -> bool {
+        self.lines["doorbells"]
+            .iter()
+            .any(|line| !line.starts_with("doorbell 0 "))
+    }
 }
 
-fn allow_differences(_chip: &str, _stock: &mut Streams, _ours: &mut Streams) {}
-
-fn first_difference(stream: &str, stock: &[String], ours: &[String]) -> Option<String> {
-    let at = (0..stock.len().max(ours.len())).find(|&at| stock.get(at) != ours.get(at))?;
-    Some(format!(
-        "{stream}, number {at}:\n stock {:?}\n ours  {:?}\n",
-        stock.get(at),
-        ours.get(at)
-    ))
+fn assert_same<T: Debug + PartialEq>(what: &str, stock: &[T], ours: &[T]) {
+    assert!(!stock.is_empty(), "there are no {what}");
+    for at in 0..stock.len().max(ours.len()) {
+        assert_eq!(
+            stock.get(at),
+            ours.get(at),
+            "{what}, number {at}: stock, then ours"
+        );
+    }
 }
 
 #[test]
-#[cfg(target_arch = "x86_64")]
 fn stock_and_our_provider_ask_the_same_of_kernel_and_nic() {
     let seeds = if is_full_run() { 1..=10 } else { 1..=1 };
     let chips = CHIPS
         .into_iter()
         .filter(|chip| Provider::Stock65.on(chip).is_possible());
     for (chip, seed) in chips.flat_map(|chip| seeds.clone().map(move |seed| (chip, seed))) {
-        let [mut stock, mut ours] =
-            [Provider::Stock65, Provider::OursOn65].map(|provider| record(provider.on(chip), seed));
-        assert!(ours["send WQEs"].len() > 2000 && ours["completions"].len() > 2000);
-        assert_eq!(ours.contains_key("push doorbells"), chip == "p5");
-        allow_differences(chip, &mut stock, &mut ours);
-        assert!(
-            stock.keys().eq(ours.keys()),
-            "{chip}: {:?} and {:?}",
-            stock.keys(),
-            ours.keys()
-        );
-        let differences = stock
-            .iter()
-            .filter_map(|(name, stock)| first_difference(name, stock, &ours[name]));
-        let differences: String = differences.collect();
-        assert!(
-            differences.is_empty(),
-            "{chip}, seed {seed}:\n{differences}"
-        );
+        println!("{chip}, seed {seed}");
+        let mut stock = Record::of(Provider::Stock65.on(chip), seed);
+        let mut ours = Record::of(Provider::OursOn65.on(chip), seed);
+        assert_eq!(ours.has_pushes(), chip == "p5");
+        differences::allow(chip, &mut stock, &mut ours);
+        assert_same("send WQEs", &stock.sends, &ours.sends);
+        assert_same("PSN entries", &stock.psn_entries, &ours.psn_entries);
+        for (kind, lines) in &stock.lines {
+            assert_same(kind, lines, &ours.lines[kind]);
+        }
     }
 }

@@ -95,6 +95,7 @@ pub struct Sizer {
     pub limits: Limits,
     kernel_max_wr: u32,
     kernel_max_sge: u32,
+    kernel_max_srq_sge: u32,
 }
 
 impl Sizer {
@@ -125,6 +126,7 @@ impl Sizer {
             limits,
             kernel_max_wr: device.max_qp_wr,
             kernel_max_sge,
+            kernel_max_srq_sge: device.max_srq_sge.min(u8::MAX.into()),
         }
     }
 
@@ -252,10 +254,12 @@ impl Sizer {
         within("create_srq", "max_wr", depth, 1..=self.limits.srq_depth)?;
         within("create_srq", "max_sge", sges, 0..=self.limits.srq_sges)?;
         let entries = self.entries(depth, 1, self.limits.srq_depth + 1);
+        // Most kernels pin by the firmware's count of SGEs, even where an entry holds fewer.
+        let pinned_slots = STATIC_SLOTS.max(HEADER_SLOTS + self.kernel_max_srq_sge);
         Ok(RecvSize {
             entries,
             entry_slots: STATIC_SLOTS,
-            bytes: (entries * STATIC_SLOTS * SLOT_BYTES) as usize,
+            bytes: (entries * pinned_slots * SLOT_BYTES) as usize,
             depth: (entries - 1).min(self.limits.srq_depth),
             sges: sges.max(1),
         })
@@ -274,5 +278,30 @@ impl Sizer {
             release_every,
             depth: entries - release_every,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::abi::driver::ContextReply;
+
+    #[test]
+    fn an_srq_maps_all_that_the_kernel_pins_for_firmware_with_more_sges() {
+        let reply = ContextReply {
+            cqe_size: 32,
+            ..Default::default()
+        };
+        let device = QueryDeviceReply {
+            max_srq_wr: 1000,
+            max_srq_sge: 13,
+            ..Default::default()
+        };
+        let sizer = Sizer::new(Capabilities::negotiate(&reply).unwrap(), &device);
+        let size = sizer.shared_recv(255, 6).unwrap();
+        assert_eq!(
+            (size.entries, size.entry_slots, size.bytes),
+            (256, 8, 256 * 240)
+        );
     }
 }

@@ -42,6 +42,7 @@ impl Session<'_> {
             port_num,
             ..
         } = request.attr;
+        require(port_num == PORT, EINVAL)?;
         let pd = self.context.objects.id(request.pd_handle, Kind::Pd)?;
         let vector = QpDest {
             dgid,

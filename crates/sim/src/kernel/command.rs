@@ -41,11 +41,21 @@ pub struct DriverData<'a> {
 }
 
 impl DriverData<'_> {
-    pub fn request<T: FromBytes + IntoBytes>(&self) -> T {
-        zero_extended(self.input)
+    /// The driver's request, of which the first `least` bytes must be there.
+    ///
+    /// The newest driver alone insists on that, and on zeros after what it knows. It also clears
+    /// the room that its reply does not fill.
+    pub fn request<T: FromBytes + IntoBytes>(&self, model: Model, least: usize) -> Result<T> {
+        if model.is_newest() {
+            require(self.input.len() >= least, EINVAL)?;
+            let mut unknown = self.input.iter().skip(size_of::<T>());
+            require(unknown.all(|&byte| byte == 0), EOPNOTSUPP)?;
+            fill(self.output, &[]);
+        }
+        Ok(zero_extended(self.input))
     }
 
-    /// Leaves the rest of the room untouched, as the driver does.
+    /// Leaves the rest of the room untouched.
     pub fn reply(&self, reply: &[u8]) {
         self.output
             .write(0, &reply[..reply.len().min(self.output.len())]);
@@ -115,6 +125,17 @@ impl Command<'_> {
 
 const EX_CREATE_CQ: u32 = EXTENDED | CREATE_CQ;
 const EX_CREATE_QP: u32 = EXTENDED | CREATE_QP;
+/// Commands whose driver's part reaches the driver, which has no use for it.
+const WITHOUT_DRIVER_REQUEST: [u32; 8] = [
+    ALLOC_PD,
+    CREATE_AH,
+    REG_MR,
+    MODIFY_QP,
+    MODIFY_SRQ,
+    EX_QUERY_DEVICE,
+    EX_MODIFY_QP,
+    EX_CREATE_FLOW,
+];
 
 /// The least sizes of a command's request and reply, if this kernel has the command.
 pub fn sizes(model: Model, number: u32) -> Result<(usize, usize)> {
@@ -227,6 +248,9 @@ impl Session<'_> {
             return Ok(());
         }
         self.require_context()?;
+        if WITHOUT_DRIVER_REQUEST.contains(&command.number) {
+            command.driver.request::<()>(self.driver.model, 0)?;
+        }
         if command.number & EXTENDED == 0 {
             self.execute_plain(command)
         } else {

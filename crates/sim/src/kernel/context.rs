@@ -137,7 +137,8 @@ impl Session<'_> {
         require(self.context.shared_page.is_none(), EINVAL)?;
         require(self.driver.abi_version == driver::ABI_VERSION, EPERM)?;
         let wanted = if model.is_modern() {
-            data.request::<ContextRequest>().comp_mask
+            let least = size_of::<ContextRequest>() * usize::from(!data.input.is_empty());
+            data.request::<ContextRequest>(model, least)?.comp_mask
         } else {
             0
         };

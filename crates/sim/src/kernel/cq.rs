@@ -29,7 +29,7 @@ impl Session<'_> {
         extras: Extras,
         data: &DriverData,
     ) -> Result<CreateCqReply> {
-        let (model, ours) = (self.driver.model, data.request::<CqRequest>());
+        let model = self.driver.model;
         require(request.comp_vector < COMPLETION_VECTORS, EINVAL)?;
         let channel: Option<RawFd> =
             Some(request.comp_channel).filter(|&descriptor| descriptor >= 0);
@@ -37,6 +37,7 @@ impl Session<'_> {
         let events = self
             .context
             .events(extras.event_file, request.user_handle)?;
+        let ours: CqRequest = data.request(model, offset_of!(CqRequest, comp_mask))?;
         require(
             extras.flags == 0 && (!model.is_newest() || ours.comp_mask == 0),
             EOPNOTSUPP,
@@ -88,7 +89,9 @@ impl Session<'_> {
                 .is_resizing,
             EBUSY,
         )?;
-        let ring = self.pin_cq(data.request::<ResizeCqRequest>().ring, request.cqe)?;
+        let ours: ResizeCqRequest =
+            data.request(self.driver.model, size_of::<ResizeCqRequest>())?;
+        let ring = self.pin_cq(ours.ring, request.cqe)?;
         let (object, resources) = (
             self.context.objects.get(request.cq_handle, Kind::Cq)?,
             &mut self.nic.resources,

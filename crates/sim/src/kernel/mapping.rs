@@ -197,13 +197,19 @@ impl Session<'_> {
     pub(super) fn grant_toggle_page(&mut self, queue_type: u64, id: u32) -> Result<Granted> {
         let resources = &self.nic.resources;
         let toggle = match queue_type {
-            toggle_page::TYPE_CQ => resources.cqs.get(&id).map(|cq| &cq.toggle),
-            toggle_page::TYPE_SRQ => resources.srqs.get(&id).map(|srq| &srq.toggle),
+            toggle_page::TYPE_CQ => resources.cqs.get(&id).map(|cq| (cq.context, &cq.toggle)),
+            toggle_page::TYPE_SRQ => resources
+                .srqs
+                .get(&id)
+                .map(|srq| (srq.context, &srq.toggle)),
             _ => return Err(EOPNOTSUPP),
         };
+        // Only the newest driver keeps a context from the pages of others.
+        let newest = self.driver.model.is_newest();
         let page = toggle
-            .and_then(|toggle| toggle.page.clone())
-            .ok_or(EINVAL)?;
+            .filter(|(owner, _)| !newest || *owner == self.context.id)
+            .and_then(|(_, toggle)| toggle.page.clone())
+            .ok_or(if newest { EOPNOTSUPP } else { EINVAL })?;
         Ok(self.grant(Kind::TogglePage, Offer::ReadOnly(page), 0))
     }
 

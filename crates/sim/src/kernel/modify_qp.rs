@@ -110,21 +110,20 @@ fn check_in_driver(
     state: Option<State>,
 ) -> Result {
     let (service, now) = (qp.identity.service, qp.state());
-    if mask.contains(Mask::RATE_LIMIT) {
-        require(
-            model.is_newest() && service == Service::Reliable,
-            EOPNOTSUPP,
-        )?;
-        require(
-            request.rate_limit == 0 || RATE_LIMITS.contains(&request.rate_limit),
-            EINVAL,
-        )?;
-    }
+    let has_rate = mask.contains(Mask::RATE_LIMIT);
+    require(!has_rate || model.is_newest(), EOPNOTSUPP)?;
     // Without a state the table is not consulted.
     require(
         state.is_none_or(|state| state_table::allows(service, now, state, mask)),
         EINVAL,
     )?;
+    if has_rate {
+        require(service == Service::Reliable, EOPNOTSUPP)?;
+        require(
+            request.rate_limit == 0 || RATE_LIMITS.contains(&request.rate_limit),
+            EINVAL,
+        )?;
+    }
     require(
         !mask.contains(Mask::PEER_FETCHES) || request.base.max_dest_rd_atomic <= MAX_FETCHES,
         EINVAL,

@@ -1,5 +1,7 @@
 //! Creating QPs, by the driver's own arithmetic, and the flows that raw ones take.
 
+use std::mem::offset_of;
+
 use bnxt_re::abi::driver::{QpReply, QpRequest};
 use bnxt_re::abi::uverbs::{CreateFlow, CreateQp, CreateQpReply, QueryQpReply};
 use zerocopy::IntoBytes;
@@ -19,6 +21,16 @@ const TYPE_RAW_PACKET: u8 = 8;
 const TYPE_XRC_SEND: u8 = 9;
 const TYPE_XRC_RECEIVE: u8 = 10;
 const TYPE_DRIVER: u8 = 0xff;
+/// The types that the core passes on to a driver.
+const CORE_TYPES: [u8; 7] = [
+    TYPE_RC,
+    TYPE_UC,
+    TYPE_UD,
+    TYPE_RAW_PACKET,
+    TYPE_XRC_SEND,
+    TYPE_XRC_RECEIVE,
+    TYPE_DRIVER,
+];
 
 const MAX_SEND_SLOTS: u32 = 1 << 16;
 const SEND_SLOT_ALIGNMENT: u32 = 256;
@@ -36,10 +48,7 @@ impl Session<'_> {
             TYPE_RC => Ok(Service::Reliable),
             TYPE_UD => Ok(Service::Datagram),
             TYPE_RAW_PACKET if model.is_newest() => Ok(Service::Raw),
-            TYPE_UC | TYPE_RAW_PACKET | TYPE_XRC_SEND | TYPE_XRC_RECEIVE | TYPE_DRIVER => {
-                Err(EOPNOTSUPP)
-            }
-            _ => Err(EINVAL),
+            _ => Err(EOPNOTSUPP),
         }
     }
 
@@ -149,7 +158,8 @@ impl Session<'_> {
         extras: Extras,
         data: &DriverData,
     ) -> Result<CreateQpReply> {
-        let (ours, objects) = (data.request::<QpRequest>(), &mut self.context.objects);
+        require(CORE_TYPES.contains(&request.qp_type), EINVAL)?;
+        let objects = &mut self.context.objects;
         let srq_handle = (request.is_srq != 0).then_some(request.srq_handle);
         let srq = srq_handle
             .map(|handle| objects.id(handle, Kind::Srq))
@@ -160,6 +170,7 @@ impl Session<'_> {
         let events = self
             .context
             .events(extras.event_file, request.user_handle)?;
+        let ours: QpRequest = data.request(self.driver.model, offset_of!(QpRequest, comp_mask))?;
         let service = self.service(request)?;
         require(
             extras.flags == 0 && (!self.driver.model.is_newest() || ours.comp_mask == 0),
@@ -216,16 +227,13 @@ impl Session<'_> {
         })
     }
 
-    /// The driver takes one flow: a sniffer, on a raw QP.
+    /// The driver takes one flow: a sniffer. The core allows flows on UD and raw QPs.
     pub(super) fn create_flow(&mut self, request: &CreateFlow) -> Result<u32> {
         require(request.comp_mask == 0 && request.port == PORT, EINVAL)?;
         let number = self.context.objects.id(request.qp_handle, Kind::Qp)?;
         let service = self.nic.qps.get(&number).ok_or(EINVAL)?.identity.service;
         require(service != Service::Reliable, EINVAL)?;
-        require(
-            service == Service::Raw && request.flow_type == FLOW_SNIFFER,
-            EOPNOTSUPP,
-        )?;
+        require(request.flow_type == FLOW_SNIFFER, EOPNOTSUPP)?;
         require(!std::mem::replace(&mut self.driver.has_flow, true), EBUSY)?;
         Ok(self
             .context

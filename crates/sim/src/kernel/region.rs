@@ -34,7 +34,12 @@ impl Session<'_> {
             EINVAL,
         )?;
         require(flags & !KNOWN_ACCESS == 0, EINVAL)?;
-        require(flags & (ON_DEMAND | FLUSH) == 0, EOPNOTSUPP)?;
+        let refusal = if self.driver.model.is_modern() {
+            EOPNOTSUPP
+        } else {
+            EINVAL
+        };
+        require(flags & (ON_DEMAND | FLUSH) == 0, refusal)?;
         self.context.objects.id(request.pd_handle, Kind::Pd)?;
         require(
             request.length > 0 && request.start.checked_add(request.length).is_some(),

@@ -29,7 +29,8 @@ impl Session<'_> {
             .events(extras.event_file, request.user_handle)?;
         require(max_wr < MAX_SRQ_REQUESTS && max_sge <= STATIC_SGES, EINVAL)?;
         let bytes = self.context.depth(max_wr, 1, MAX_SRQ_REQUESTS) * STATIC_SLOTS * SLOT_BYTES;
-        let ring = self.pin_ring(data.request::<SrqRequest>().ring, bytes as usize)?;
+        let ours: SrqRequest = data.request(self.driver.model, size_of::<SrqRequest>())?;
+        let ring = self.pin_ring(ours.ring, bytes as usize)?;
         let srq_id = self.new_id(self.nic.resources.srqs.len())?;
         let toggle = self.new_toggle()?;
         let comp_mask = if toggle.page.is_some() {

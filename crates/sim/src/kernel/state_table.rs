@@ -55,7 +55,8 @@ pub fn allows(service: Service, from: State, to: State, mask: Mask) -> bool {
         | (ReadyToSend | SendDrained, SendDrained) => match service {
             Service::Reliable => reliable(from, to),
             Service::Datagram => datagram(from, to),
-            Service::Raw => raw(from, to),
+            Service::Raw if from == Reset => (mask!(PORT), mask!()),
+            Service::Raw => BARE,
         },
         _ => return false,
     };
@@ -97,14 +98,5 @@ fn datagram(from: State, to: State) -> Rule {
         (ReadyToReceive, _) => (mask!(SEND_PSN), mask!(CURRENT_STATE QKEY)),
         (_, SendDrained) => (mask!(), mask!(NOTIFY_DRAINED)),
         _ => (mask!(), mask!(CURRENT_STATE QKEY)),
-    }
-}
-
-fn raw(from: State, to: State) -> Rule {
-    use State::*;
-    match (from, to) {
-        (Reset, _) => (mask!(PORT), mask!()),
-        (ReadyToReceive | ReadyToSend, ReadyToSend) => (mask!(), mask!(RATE_LIMIT)),
-        _ => BARE,
     }
 }

@@ -1,7 +1,12 @@
-use bnxt_re::abi::driver::CqRequest;
+use std::sync::Arc;
+
+use bnxt_re::abi::driver::{CqRequest, toggle_page};
+use bnxt_re::abi::ioctl::DRIVER_BNXT_RE;
 use bnxt_re::abi::uverbs::command::*;
 use bnxt_re::abi::uverbs::*;
+use bnxt_re::kernel::uverbs::Uverbs;
 use bnxt_re_sim::{Adapter, Profile, Side};
+use zerocopy::IntoBytes;
 
 use crate::driver::*;
 
@@ -53,6 +58,78 @@ fn commands_fail_with_the_kernels_errno() {
     );
     assert_eq!(driver.modify(RTR, STATE), Err(libc::EINVAL));
     assert_eq!(driver.modify(RTR, QKEY), Ok(()));
+}
+
+#[test]
+fn only_the_newest_driver_checks_the_length_and_tail_of_its_request() {
+    let refusals = [
+        Some(libc::EINVAL),
+        Some(libc::EOPNOTSUPP),
+        Some(libc::EOPNOTSUPP),
+    ];
+    for (profile, expected) in [(Profile::P7, [None; 3]), (Profile::P7Newest, refusals)] {
+        let (ring, driver) = (Memory::new(), Driver::new(profile, RC));
+        let (node, ring) = (&driver.node, ring.address());
+        let cq = CreateCq {
+            cqe: 1,
+            comp_channel: -1,
+            ..CreateCq::default()
+        };
+        let outcomes = [
+            node.call::<CreateCqReply, ()>(CREATE_CQ, cq, ring).err(),
+            node.call::<CreateCqReply, ()>(CREATE_CQ, cq, [ring, 0, 0, 1])
+                .err(),
+            node.call::<Handle, ()>(ALLOC_PD, Bare::default(), 1_u64)
+                .err(),
+        ];
+        assert_eq!(outcomes, expected, "{profile}");
+    }
+}
+
+#[test]
+fn on_demand_paging_is_refused_with_each_kernels_errno() {
+    const ON_DEMAND: u32 = 0x40;
+    for (profile, errno) in [
+        (Profile::P5Linux6_1, libc::EINVAL),
+        (Profile::P5, libc::EOPNOTSUPP),
+    ] {
+        let driver = Driver::new(profile, RC);
+        assert_eq!(
+            driver.register(driver.data.address(), ON_DEMAND).err(),
+            Some(errno)
+        );
+    }
+}
+
+#[test]
+fn the_newest_driver_shows_a_toggle_page_only_to_its_own_context() {
+    for (profile, errno) in [
+        (Profile::P7, None),
+        (Profile::P7Newest, Some(libc::EOPNOTSUPP)),
+    ] {
+        let owner = Driver::new(profile, RC);
+        let file = owner.adapter.host().open("uverbs0").unwrap();
+        let stranger = Arc::new(Uverbs::new(file, DRIVER_BNXT_RE));
+        stranger.get_context::<()>(&()).unwrap();
+        let page = stranger.toggle_page("test", toggle_page::TYPE_CQ, owner.cq.1.cq_id);
+        assert_eq!(page.err().map(|error| error.errno()), errno);
+    }
+}
+
+#[test]
+#[expect(unsafe_code, reason = "sends a command")]
+fn an_unmapped_reply_is_a_fault_and_no_crash() {
+    let (gone, driver) = (Memory::new(), Driver::new(Profile::P5, RC));
+    gone.revoke();
+    let header = CommandHeader {
+        command: ALLOC_PD,
+        in_words: 4,
+        out_words: 1,
+    };
+    let command = [header.as_bytes(), gone.address().as_bytes()].concat();
+    // SAFETY: nothing can be stored at the one address.
+    let outcome = unsafe { driver.node.0.write(&command) };
+    assert_eq!(outcome.unwrap_err().raw_os_error(), Some(libc::EFAULT));
 }
 
 #[test]

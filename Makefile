@@ -24,3 +24,13 @@ test-all: lint
 # The software adapter between two processes, beside loopback TCP.
 bench-adapter: deps
 	$(CARGO) bench -p bnxt-re-cli --bench adapter
+
+.PHONY: fuzz test-kernel
+
+# Five minutes for each fuzz target.
+fuzz:
+	scripts/fuzz
+
+# The kernel commands against Soft-RoCE, on Debian's kernels in QEMU.
+test-kernel:
+	scripts/test-kernel

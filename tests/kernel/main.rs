@@ -1,0 +1,11 @@
+//! The commands that all RDMA drivers share, against the software adapter and a real kernel.
+//!
+//! `cargo test` runs these against the adapter. `make test-kernel` runs the same, and the ignored
+//! ones, against Soft-RoCE in a guest.
+
+mod arguments;
+mod commands;
+mod connections;
+mod events;
+mod session;
+mod transitions;

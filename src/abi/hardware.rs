@@ -75,6 +75,7 @@ pub enum DoorbellType {
     PushEnd = 0xd,
 }
 
+pub const DOORBELL_INDEX: u64 = MAX_24_BITS as u64;
 /// Flips whenever a doorbell's index wraps.
 pub const DOORBELL_EPOCH: u64 = 1 << 24;
 

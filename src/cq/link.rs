@@ -8,7 +8,7 @@ use crate::abi::capabilities::WqeMode;
 use crate::abi::hardware::{Cqe, wqe_flag};
 use crate::queue::lock::SpinLock;
 use crate::queue::owner::Owner;
-use crate::queue::shadow::{Consumer, Held};
+use crate::queue::shadow::{Consumer, Held, Record};
 use crate::queue::shared_recv::SharedRecvRing;
 
 /// What a QP's CQEs carry. It is never an address, so a bad one cannot lead astray.
@@ -58,24 +58,13 @@ impl<T: Held> InOrder<T> {
         }
     }
 
-    #[inline(always)]
     fn step(&mut self, count: u32) {
-        self.index += count;
-        if self.index >= self.entries {
-            std::hint::cold_path();
-            self.index -= self.entries;
-        }
+        self.index = (self.index + count) % self.entries;
     }
 
     /// How many outstanding requests lie before a CQE's index, if that is possible.
-    #[inline(always)]
-    pub fn before(&mut self, mut index: u32) -> Option<u32> {
-        if index.wrapping_sub(self.index) >= self.entries - self.index {
-            std::hint::cold_path();
-            index %= self.entries;
-            index += if index < self.index { self.entries } else { 0 };
-        }
-        let count = index - self.index;
+    pub fn before(&mut self, index: u32) -> Option<u32> {
+        let count = (index + self.entries - self.index) % self.entries;
         self.shadow.has(count).then_some(count)
     }
 
@@ -87,42 +76,62 @@ impl<T: Held> InOrder<T> {
             .map(|age| age + 1)
     }
 
+    /// The age of the first of `count` good sends that the caller must see.
+    ///
+    /// # Safety
+    /// That many must be outstanding.
+    #[inline(always)]
+    unsafe fn first_to_report(&self, count: u32) -> Option<u32> {
+        (0..count).find(|&age| {
+            // SAFETY: passed on to the caller.
+            let (record, held) = unsafe { self.shadow.peek(age) };
+            record.flags & wqe_flag::SIGNAL != 0 || !held.is_nothing()
+        })
+    }
+
     /// Retires up to `count` good sends. It stops after the first that the caller must see, and
     /// returns that, and how many of `count` are left.
     ///
     /// # Safety
     /// `count` must be at least 1, and that many must be outstanding.
-    #[inline(always)]
     pub unsafe fn retire_sends(&mut self, count: u32, qp_number: u32) -> (Option<Retired<T>>, u32) {
-        let matters = |age| {
-            // SAFETY: `age` stays below `count`.
-            let (record, held) = unsafe { self.shadow.peek(age) };
-            record.flags & wqe_flag::SIGNAL != 0 || !held.is_nothing()
+        // SAFETY: the request is outstanding, and the older ones hold nothing.
+        let (found, age, request) = unsafe {
+            let found = self.first_to_report(count);
+            let age = found.unwrap_or(count - 1);
+            (found, age, self.shadow.retire(age))
         };
-        let mut age = 0;
-        let found = loop {
-            match matters(age) {
-                false if age + 1 < count => age += 1,
-                found => break found,
-            }
-        };
-        // SAFETY: it is outstanding, and the older ones hold nothing.
-        let request = unsafe { self.shadow.retire(age) };
         self.step(age + 1);
         (
-            found.then(|| Retired::sent(request, qp_number)),
+            found.map(|_| Retired::sent(request, qp_number)),
             count - age - 1,
         )
     }
 
+    /// The same for the sends before `index`, if that is further on in this lap and has one to
+    /// report. Returns that, and whether it was the last.
+    #[inline(always)]
+    pub fn retire_sends_routinely(&mut self, index: u32) -> Option<((Record, T), bool)> {
+        let count = index.wrapping_sub(self.index);
+        if index >= self.entries || !self.shadow.has(count) {
+            return None;
+        }
+        // SAFETY: that many are outstanding, and those before the one found hold nothing.
+        unsafe {
+            let age = self.first_to_report(count)?;
+            self.index += age + 1;
+            Some((self.shadow.retire(age), self.index == index))
+        }
+    }
+
     #[inline(always)]
     fn retire_receive(&mut self, tag: u32) -> Option<(u64, T)> {
-        let (record, held) = if tag == self.index {
-            self.shadow.pop()?
-        } else {
+        if tag != self.index || !self.shadow.has(1) {
             return None;
-        };
-        self.step(1);
+        }
+        self.index = if tag + 1 == self.entries { 0 } else { tag + 1 };
+        // SAFETY: it is outstanding.
+        let (record, held) = unsafe { self.shadow.retire(0) };
         Some((record.id, held))
     }
 
@@ -147,14 +156,18 @@ pub enum Receives<T> {
 }
 
 impl<T: Held> Receives<T> {
-    /// Retires the receive that a CQE names, if there is such a one.
+    /// Retires the receive with this tag, if there is such a one.
     #[inline(always)]
+    pub fn take(&mut self, tag: u32) -> Option<(u64, T)> {
+        match self {
+            Self::Own(queue) => queue.retire_receive(tag),
+            Self::Shared(ring) => ring.lock().retire(tag),
+        }
+    }
+
+    /// The same, with all that the CQE says.
     pub fn retire(&mut self, cqe: &Cqe, qp_number: u32) -> Option<Retired<T>> {
-        let request = match self {
-            Self::Own(queue) => queue.retire_receive(cqe.tag()),
-            Self::Shared(ring) => ring.lock().retire(cqe.tag()),
-        }?;
-        Some(Retired::received(request, qp_number, cqe))
+        Some(Retired::received(self.take(cqe.tag())?, qp_number, cqe))
     }
 }
 

@@ -60,33 +60,67 @@ impl<T> Retired<T> {
         }
     }
 
+    pub(super) fn received(request: (u64, T), qp_number: u32, cqe: &Cqe) -> Self {
+        match cqe.cqe_type() {
+            cqe_type::RECEIVE_RC => Self::message(request, qp_number, cqe),
+            cqe_type::RECEIVE_UD => Self::datagram(request, qp_number, cqe),
+            _ => Self::receive(request, qp_number, cqe.datagram_length()),
+        }
+    }
+
     #[inline(always)]
-    pub(super) fn received((id, held): (u64, T), qp_number: u32, cqe: &Cqe) -> Self {
-        let mut retired = Self::new(id, held, Opcode::Receive, qp_number);
-        let mut flags = cqe.flags();
-        retired.length = cqe.message_length();
-        if cqe.cqe_type() != cqe_type::RECEIVE_RC {
-            retired.length = cqe.datagram_length();
-            if cqe.cqe_type() == cqe_type::RECEIVE_RAW {
-                return retired;
-            }
-            retired.extras = Extras::GRH;
-            retired.source_qp = cqe.source_qp();
-            retired.ip_version = (flags & cqe_flag::IP_VERSION) >> 4;
-            flags &= cqe_flag::IMMEDIATE;
+    fn receive((id, held): (u64, T), qp_number: u32, length: u32) -> Self {
+        Self {
+            length,
+            ..Self::new(id, held, Opcode::Receive, qp_number)
         }
-        if flags & (cqe_flag::IMMEDIATE | cqe_flag::INVALIDATE) != 0 {
-            retired.immediate_or_key = cqe.immediate_or_key();
-            if flags & cqe_flag::IMMEDIATE == 0 {
-                retired.extras |= Extras::INVALIDATED;
+    }
+
+    #[inline(always)]
+    pub(super) fn message(request: (u64, T), qp_number: u32, cqe: &Cqe) -> Self {
+        let plain = Self::receive(request, qp_number, cqe.message_length());
+        let (flags, immediate_or_key) = (cqe.flags(), cqe.immediate_or_key());
+        if flags & (cqe_flag::IMMEDIATE | cqe_flag::INVALIDATE) == 0 {
+            plain
+        } else if flags & cqe_flag::IMMEDIATE == 0 {
+            Self {
+                extras: Extras::INVALIDATED,
+                immediate_or_key,
+                ..plain
+            }
+        } else {
+            let opcode = if flags & cqe_flag::WRITE == 0 {
+                Opcode::Receive
             } else {
-                retired.extras |= Extras::IMMEDIATE;
-                if flags & cqe_flag::WRITE != 0 {
-                    retired.opcode = Opcode::ReceiveWrite;
-                }
+                Opcode::ReceiveWrite
+            };
+            Self {
+                extras: Extras::IMMEDIATE,
+                immediate_or_key,
+                opcode,
+                ..plain
             }
         }
-        retired
+    }
+
+    #[inline(always)]
+    pub(super) fn datagram(request: (u64, T), qp_number: u32, cqe: &Cqe) -> Self {
+        let has_immediate = cqe.flags() & cqe_flag::IMMEDIATE != 0;
+        Self {
+            extras: if has_immediate {
+                Extras::GRH | Extras::IMMEDIATE
+            } else {
+                Extras::GRH
+            },
+            immediate_or_key: if has_immediate {
+                cqe.immediate_or_key()
+            } else {
+                0
+            },
+            source_qp: cqe.source_qp(),
+            ip_version: (cqe.flags() & cqe_flag::IP_VERSION) >> 4,
+            ..Self::receive(request, qp_number, cqe.datagram_length())
+        }
     }
 
     pub(super) fn failed(self, status: Status, vendor_status: u8) -> Self {
@@ -109,7 +143,7 @@ impl<T> Retired<T> {
     }
 
     /// A receive that was still in an SRQ when that was closed.
-    pub fn never_received((id, held): (u64, T)) -> Self {
-        Self::new(id, held, Opcode::Receive, 0).flushed()
+    pub fn never_received(request: (u64, T)) -> Self {
+        Self::receive(request, 0, 0).flushed()
     }
 }

@@ -15,6 +15,7 @@ pub struct SpinLock<T> {
 // SAFETY: only the holder reaches the value.
 unsafe impl<T: Send> Sync for SpinLock<T> {}
 
+#[repr(transparent)]
 pub struct SpinGuard<'a, T> {
     lock: &'a SpinLock<T>,
     exclusive: PhantomData<&'a mut T>,

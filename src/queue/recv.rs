@@ -11,7 +11,7 @@ use super::size::RecvSize;
 use crate::abi::hardware::{DOORBELL_EPOCH, Slot};
 use crate::abi::outcome::Opcode;
 use crate::error::{Error, Refused, Result};
-use crate::wqe::payload::{Sge, check_sge_count, write_receive};
+use crate::wqe::payload::{Fault, Sge, check_sge_count, write_receive};
 
 const VERB: &str = "post_recv";
 
@@ -51,27 +51,24 @@ impl EntryRing {
     }
 
     #[inline(always)]
-    pub fn check(&self, verb: &'static str, sges: usize) -> Result<()> {
-        if sges == 1 {
-            Ok(())
-        } else {
-            check_sge_count(verb, sges, self.sges)
-        }
+    pub fn check(&self, list: &[Sge]) -> Result<(), Fault> {
+        check_sge_count(list.len(), self.sges)
     }
 
     /// # Safety
     /// The list must have passed [`check`](Self::check), and the next entry be free.
     #[inline(always)]
     pub unsafe fn write(&mut self, tag: u32, list: &[Sge]) {
+        let index = self.index;
         // SAFETY: the index is inside the ring, and a checked list fits an entry.
         unsafe {
             write_receive(
-                self.ring.add((self.index * self.entry_slots) as usize),
+                self.ring.add((index * self.entry_slots) as usize),
                 tag,
                 list,
             )
         };
-        self.index += 1;
+        self.index = index + 1;
         if self.index == self.entries {
             std::hint::cold_path();
             self.index = 0;
@@ -94,8 +91,6 @@ impl EntryRing {
 pub struct RecvRing<T> {
     ring: EntryRing,
     shadow: Producer<T>,
-    /// The QP has been seen to take receives since its last reset.
-    open: bool,
     owner: Arc<dyn Owner>,
 }
 
@@ -106,7 +101,6 @@ impl<T: Held> RecvRing<T> {
         Self {
             ring,
             shadow,
-            open: false,
             owner,
         }
     }
@@ -122,12 +116,25 @@ impl<T: Held> RecvRing<T> {
     /// Memory in the list must be the device's to write until the request retires.
     #[inline(always)]
     pub unsafe fn stage(&mut self, id: u64, list: &[Sge], held: T) -> Result<(), Refused<T>> {
-        if let Err(error) = self.admit(list) {
-            return Err(Refused::new(error, held));
-        }
-        // SAFETY: `admit` has checked the list and made sure of credit.
+        // SAFETY: passed on to the caller.
         unsafe {
-            self.ring.write(self.ring.index, list);
+            self.stage_routinely(id, list, held)
+                .or_else(|held| self.stage_carefully(id, list, held))
+        }
+    }
+
+    /// As [`stage`](Self::stage), but it calls nothing, and leaves all that is unusual to that.
+    ///
+    /// # Safety
+    /// As for [`stage`](Self::stage).
+    #[inline(always)]
+    pub unsafe fn stage_routinely(&mut self, id: u64, list: &[Sge], held: T) -> Result<(), T> {
+        if self.ring.check(list).is_err() || !self.shadow.has_credit() {
+            std::hint::cold_path();
+            return Err(held);
+        }
+        // SAFETY: the list is checked, and there is credit.
+        unsafe {
             self.shadow.push(
                 Record {
                     id,
@@ -136,35 +143,30 @@ impl<T: Held> RecvRing<T> {
                 },
                 held,
             );
+            self.ring.write(self.ring.index, list);
         }
         Ok(())
     }
 
-    #[inline(always)]
-    fn admit(&mut self, list: &[Sge]) -> Result<()> {
-        if !self.shadow.has_credit() {
-            self.renew_credit(list.len())?;
-        }
-        self.ring.check(VERB, list.len())
-    }
-
     #[cold]
     #[inline(never)]
-    fn renew_credit(&mut self, sges: usize) -> Result<()> {
-        if !self.open {
-            self.owner.open_for_receives()?;
-            self.open = true;
+    unsafe fn stage_carefully(&mut self, id: u64, list: &[Sge], held: T) -> Result<(), Refused<T>> {
+        let admitted = if self.shadow.window() > 0 {
+            Ok(())
+        } else {
+            self.owner.open_for_receives()
+        };
+        if let Err(error) = admitted.and(self.ring.check(list).map_err(|fault| fault.in_verb(VERB)))
+        {
+            return Err(Refused::new(error, held));
         }
-        // A bad request is not reported as a full queue.
-        self.ring.check(VERB, sges)?;
-        self.shadow.take_credit(u32::MAX);
-        match self.shadow.has_credit() {
-            true => Ok(()),
-            false => Err(Error::QueueFull {
-                verb: VERB,
-                depth: self.shadow.depth(),
-            }),
-        }
+        self.shadow.set_window(u32::MAX);
+        let full = Error::QueueFull {
+            verb: VERB,
+            depth: self.shadow.depth(),
+        };
+        // SAFETY: passed on to the caller.
+        unsafe { self.stage_routinely(id, list, held) }.map_err(|held| Refused::new(full, held))
     }
 
     /// Hands the staged receives to the device, with one doorbell.
@@ -178,8 +180,7 @@ impl<T: Held> RecvRing<T> {
     /// Goes back to the ring's start, once the kernel has reset the QP. The epoch carries on.
     pub fn rewind(&mut self) {
         self.shadow.publish();
-        self.shadow.take_credit(0);
+        self.shadow.set_window(0);
         self.ring.index = 0;
-        self.open = false;
     }
 }

@@ -102,6 +102,7 @@ pub fn shadow<T: Held>(depth: u32) -> (Arc<Shadow<T>>, Producer<T>, Consumer<T>)
         view: View::new(shadow.clone()),
         next: 0,
         stop: 0,
+        window: 0,
         depth,
     };
     let consumer = Consumer {
@@ -117,6 +118,7 @@ pub struct Producer<T> {
     next: u32,
     /// The positions from `next` up to here are known to be free.
     stop: u32,
+    window: u32,
     depth: u32,
 }
 
@@ -135,23 +137,41 @@ impl<T: Held> Producer<T> {
         self.view.shadow.posted.0.load(Ordering::Relaxed)
     }
 
-    /// Whether a push may follow with no look at the consumer.
+    /// Whether a push may follow. It looks at the consumer only when its credit has run out.
     #[inline(always)]
-    pub fn has_credit(&self) -> bool {
-        self.next != self.stop
+    pub fn has_credit(&mut self) -> bool {
+        if self.next == self.stop {
+            std::hint::cold_path();
+            let retired = self.retired();
+            if self.next.wrapping_sub(retired) >= self.window {
+                return false;
+            }
+            self.stop = retired.wrapping_add(self.window);
+        }
+        true
     }
 
-    #[inline]
-    pub fn room(&self) -> u32 {
+    #[inline(always)]
+    fn retired(&self) -> u32 {
         // Acquire: the consumer has finished with the entries that it has retired.
-        self.depth
-            - self
-                .next
-                .wrapping_sub(self.view.shadow.retired.0.load(Ordering::Acquire))
+        self.view.shadow.retired.0.load(Ordering::Acquire)
     }
 
-    /// Takes credit for `count` pushes, or as many as there is room for.
-    #[inline]
+    pub fn window(&self) -> u32 {
+        self.window
+    }
+
+    /// Lets credit renew itself up to `window` outstanding requests, and takes back what there is.
+    pub fn set_window(&mut self, window: u32) {
+        self.window = window.min(self.depth);
+        self.stop = self.next;
+    }
+
+    pub fn room(&self) -> u32 {
+        self.depth - self.next.wrapping_sub(self.retired())
+    }
+
+    /// Takes credit for `count` pushes, whatever the window, or for as many as there is room for.
     pub fn take_credit(&mut self, count: u32) {
         self.stop = self.next.wrapping_add(count.min(self.room()));
     }
@@ -160,7 +180,7 @@ impl<T: Held> Producer<T> {
     /// There must be credit.
     #[inline(always)]
     pub unsafe fn push(&mut self, record: Record, held: T) {
-        debug_assert!(self.has_credit());
+        debug_assert!(self.next != self.stop);
         let entry = self.view.entry(self.next);
         // SAFETY: credit makes the entry ours. What it held has been taken, so nothing leaks.
         unsafe {
@@ -207,7 +227,11 @@ impl<T: Held> Consumer<T> {
     /// Whether that many requests are outstanding.
     #[inline(always)]
     pub fn has(&mut self, count: u32) -> bool {
-        count <= self.seen.wrapping_sub(self.next) || count <= self.outstanding()
+        if count > self.seen.wrapping_sub(self.next) {
+            std::hint::cold_path();
+            return count <= self.outstanding();
+        }
+        true
     }
 
     #[inline(always)]
@@ -248,7 +272,6 @@ impl<T: Held> Consumer<T> {
     }
 
     /// Retires the oldest request, if there is one.
-    #[inline(always)]
     pub fn pop(&mut self) -> Option<(Record, T)> {
         // SAFETY: it is outstanding.
         self.has(1).then(|| unsafe { self.retire(0) })

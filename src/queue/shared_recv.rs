@@ -66,18 +66,32 @@ impl<T: Held> SharedRecvRing<T> {
     /// Memory in the list must be the device's to write until the request retires.
     #[inline(always)]
     pub unsafe fn stage(&mut self, id: u64, list: &[Sge], held: T) -> Result<(), Refused<T>> {
-        if let Err(error) = self.ring.check(VERB, list.len()) {
-            return Err(Refused::new(error, held));
-        }
-        if self.outstanding == self.depth {
+        // SAFETY: passed on to the caller.
+        unsafe { self.stage_routinely(id, list, held) }
+            .map_err(|held| Refused::new(self.refusal(list), held))
+    }
+
+    #[cold]
+    fn refusal(&self, list: &[Sge]) -> Error {
+        let full = Error::QueueFull {
+            verb: VERB,
+            depth: self.depth,
+        };
+        self.ring
+            .check(list)
+            .err()
+            .map_or(full, |fault| fault.in_verb(VERB))
+    }
+
+    /// As [`stage`](Self::stage), but it gives no reason for a refusal.
+    ///
+    /// # Safety
+    /// As for [`stage`](Self::stage).
+    #[inline(always)]
+    pub unsafe fn stage_routinely(&mut self, id: u64, list: &[Sge], held: T) -> Result<(), T> {
+        if self.ring.check(list).is_err() || self.outstanding == self.depth {
             std::hint::cold_path();
-            return Err(Refused::new(
-                Error::QueueFull {
-                    verb: VERB,
-                    depth: self.depth,
-                },
-                held,
-            ));
+            return Err(held);
         }
         let tag = self.first_free;
         let entry = &mut self.shadow[tag as usize];

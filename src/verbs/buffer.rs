@@ -174,8 +174,8 @@ impl Buffer {
         stage: impl FnOnce(&[Sge], Loan) -> Result<(), Refused<Loan>>,
     ) -> Result<(), Refused<Loan>> {
         let count = self.segments().count();
-        if let Err(error) = check_sge_count(verb, count, MAX_SGES as u32) {
-            return Err(Refused::new(error, Some(self)));
+        if let Err(fault) = check_sge_count(count, MAX_SGES as u32) {
+            return Err(Refused::new(fault.in_verb(verb), Some(self)));
         }
         if self.segments().any(|buffer| buffer.0.pd != pd) {
             let error = Error::invalid(verb, "a buffer belongs to another protection domain");

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use super::{AddressHandle, Buffer};
 use crate::abi::hardware::wqe_flag;
 use crate::abi::qp_state::QpType;
+use crate::queue::send::Head;
 use crate::wqe::operation::{Operation, Remote};
 use crate::wqe::payload::Sge;
 
@@ -60,14 +61,6 @@ pub struct Request<K, D> {
     pub(super) head: Head,
     pub(super) data: D,
     transport: PhantomData<K>,
-}
-
-/// All of a request but its data.
-#[derive(Clone, Copy)]
-pub struct Head {
-    pub id: u64,
-    pub operation: Operation,
-    pub flags: u8,
 }
 
 impl<K, D> Request<K, D> {

@@ -5,12 +5,11 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::buffer::Extent;
-use super::request::Head;
 use super::{Buffer, Data, Loan, ProtectionDomain, Request};
 use crate::error::{Refused, Result};
-use crate::queue::send::{Mark, SendRing};
+use crate::queue::send::{Head, Mark, SendRing};
 use crate::resource::qp_control::Qp;
-use crate::wqe::payload::{Inline, Payload, Sge};
+use crate::wqe::payload::{Inline, Sge};
 
 /// The sending half of a queue pair. It has one owner, so posting takes no lock.
 pub struct SendQueue<K> {
@@ -37,7 +36,7 @@ impl<K> SendQueue<K> {
         request
             .data
             .stage(request.head, &mut self.ring, self.pd.identity())?;
-        self.ring.commit(D::INLINE);
+        self.ring.commit();
         Ok(())
     }
 
@@ -50,8 +49,8 @@ impl<K> SendQueue<K> {
     #[inline(always)]
     pub unsafe fn post_raw(&mut self, request: Request<K, &[Sge]>) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { stage(&mut self.ring, request.head, request.data, None) }?;
-        self.ring.commit(false);
+        unsafe { self.ring.stage(request.head, request.data, None) }?;
+        self.ring.commit();
         Ok(())
     }
 
@@ -60,7 +59,6 @@ impl<K> SendQueue<K> {
     pub fn batch(&mut self) -> Batch<'_, K> {
         Batch {
             start: self.ring.mark(),
-            any_inline: false,
             queue: self,
         }
     }
@@ -71,14 +69,12 @@ impl<K> SendQueue<K> {
 pub struct Batch<'a, K> {
     queue: &'a mut SendQueue<K>,
     start: Mark,
-    any_inline: bool,
 }
 
 impl<K> Batch<'_, K> {
     /// Adds a request, as [`SendQueue::post`] would. After a refusal the batch is as it was.
     #[inline(always)]
     pub fn add<D: Data>(&mut self, request: Request<K, D>) -> Result<(), Refused<D>> {
-        self.any_inline |= D::INLINE;
         request
             .data
             .stage(request.head, &mut self.queue.ring, self.queue.pd.identity())
@@ -91,14 +87,14 @@ impl<K> Batch<'_, K> {
     #[inline(always)]
     pub unsafe fn add_raw(&mut self, request: Request<K, &[Sge]>) -> Result<()> {
         // SAFETY: passed on to the caller.
-        Ok(unsafe { stage(&mut self.queue.ring, request.head, request.data, None) }?)
+        Ok(unsafe { self.queue.ring.stage(request.head, request.data, None) }?)
     }
 
     /// Hands the requests to the adapter.
     #[inline(always)]
     pub fn commit(self) {
         if self.queue.ring.staged_since(&self.start) > 0 {
-            self.queue.ring.commit(self.any_inline);
+            self.queue.ring.commit();
         }
         std::mem::forget(self);
     }
@@ -120,29 +116,12 @@ impl<K> Drop for Batch<'_, K> {
     }
 }
 
-/// # Safety
-/// As for [`SendRing::stage`].
-#[inline(always)]
-unsafe fn stage(
-    ring: &mut SendRing<Loan>,
-    head: Head,
-    payload: &(impl Payload + ?Sized),
-    loan: Loan,
-) -> Result<(), Refused<Loan>> {
-    // SAFETY: passed on to the caller.
-    unsafe { ring.stage(head.id, head.operation, head.flags, payload, loan) }
-}
-
 /// How each kind of [`Data`] gets into the ring.
 pub trait Stage: Sized {
-    const INLINE: bool;
-
     fn stage(self, head: Head, ring: &mut SendRing<Loan>, pd: usize) -> Result<(), Refused<Self>>;
 }
 
 impl Stage for Buffer {
-    const INLINE: bool = false;
-
     #[inline(always)]
     fn stage(self, head: Head, ring: &mut SendRing<Loan>, pd: usize) -> Result<(), Refused<Self>> {
         self.lend(
@@ -152,25 +131,21 @@ impl Stage for Buffer {
             #[inline(always)]
             move |list, loan| {
                 // SAFETY: the list is the buffer's, which the queue keeps until the request retires.
-                unsafe { stage(ring, head, list, loan) }
+                unsafe { ring.stage(head, list, loan) }
             },
         )
     }
 }
 
 impl Stage for &[u8] {
-    const INLINE: bool = true;
-
     #[inline(always)]
     fn stage(self, head: Head, ring: &mut SendRing<Loan>, _: usize) -> Result<(), Refused<Self>> {
         // SAFETY: a slice is readable.
-        unsafe { stage(ring, head, &Inline(&[self]), None) }.map_err(|refused| refused.with(self))
+        unsafe { ring.stage(head, &Inline(&[self]), None) }.map_err(|refused| refused.with(self))
     }
 }
 
 impl<const N: usize> Stage for &[u8; N] {
-    const INLINE: bool = true;
-
     #[inline(always)]
     fn stage(self, head: Head, ring: &mut SendRing<Loan>, pd: usize) -> Result<(), Refused<Self>> {
         self.as_slice()

@@ -16,6 +16,43 @@ pub struct Sge {
     pub lkey: u32,
 }
 
+/// What is wrong with a request. Unlike an [`Error`], it costs nothing to make and drop.
+#[derive(Clone, Copy)]
+pub enum Fault {
+    Limit {
+        attribute: &'static str,
+        value: u64,
+        limit: u32,
+    },
+    Invalid(&'static str),
+}
+
+impl Fault {
+    #[inline(always)]
+    pub fn unless_at_most(attribute: &'static str, value: u64, limit: u32) -> Result<(), Self> {
+        if value <= limit.into() {
+            Ok(())
+        } else {
+            Err(Self::Limit {
+                attribute,
+                value,
+                limit,
+            })
+        }
+    }
+
+    pub fn in_verb(self, verb: &'static str) -> Error {
+        match self {
+            Self::Limit {
+                attribute,
+                value,
+                limit,
+            } => Error::limit(verb, attribute, value, limit.into()),
+            Self::Invalid(reason) => Error::invalid(verb, reason),
+        }
+    }
+}
+
 /// How much one WQE of a queue may carry.
 #[derive(Clone, Copy)]
 pub struct PayloadLimits {
@@ -29,7 +66,7 @@ pub unsafe trait Payload {
     fn is_inline(&self) -> bool;
 
     /// Its size in slots, and the message's length in bytes.
-    fn measure(&self, verb: &'static str, limits: PayloadLimits) -> Result<(u32, u64)>;
+    fn measure(&self, limits: PayloadLimits) -> Result<(u32, u64), Fault>;
 
     /// # Safety
     /// `measure` must have succeeded, `to` have room for as many slots as it returned, and inline
@@ -45,12 +82,8 @@ unsafe impl Payload for [Sge] {
     }
 
     #[inline(always)]
-    fn measure(&self, verb: &'static str, limits: PayloadLimits) -> Result<(u32, u64)> {
-        // Every queue takes one entry, and most requests have just that.
-        if let [sge] = self {
-            return Ok((1, sge.length.into()));
-        }
-        check_sge_count(verb, self.len(), limits.sges)?;
+    fn measure(&self, limits: PayloadLimits) -> Result<(u32, u64), Fault> {
+        check_sge_count(self.len(), limits.sges)?;
         Ok((
             self.len() as u32,
             self.iter().map(|sge| u64::from(sge.length)).sum(),
@@ -81,17 +114,13 @@ unsafe impl Payload for [Sge] {
 }
 
 #[inline(always)]
-pub fn check_sge_count(verb: &'static str, count: usize, limit: u32) -> Result<()> {
-    if count > limit as usize {
-        std::hint::cold_path();
-        return Err(Error::limit(
-            verb,
-            "the number of SGEs",
-            count as u64,
-            limit.into(),
-        ));
+pub fn check_sge_count(count: usize, limit: u32) -> Result<(), Fault> {
+    // Every queue takes one entry, so the compiler can drop the check where there is just one.
+    if count <= 1 {
+        Ok(())
+    } else {
+        Fault::unless_at_most("the number of SGEs", count as u64, limit)
     }
-    Ok(())
 }
 
 /// A run of bytes to send inline.
@@ -141,21 +170,13 @@ unsafe impl<P: Piece> Payload for Inline<'_, P> {
     }
 
     #[inline(always)]
-    fn measure(&self, verb: &'static str, limits: PayloadLimits) -> Result<(u32, u64)> {
+    fn measure(&self, limits: PayloadLimits) -> Result<(u32, u64), Fault> {
         let length = self
             .0
             .iter()
             .fold(0u64, |sum, piece| sum.saturating_add(piece.length() as u64));
-        if length > limits.inline_bytes.into() {
-            std::hint::cold_path();
-            return Err(Error::limit(
-                verb,
-                "the inline length",
-                length,
-                limits.inline_bytes.into(),
-            ));
-        }
-        Ok(((length as u32).div_ceil(SLOT_BYTES), length))
+        Fault::unless_at_most("the inline length", length, limits.inline_bytes)?;
+        Ok((length.div_ceil(SLOT_BYTES.into()) as u32, length))
     }
 
     #[inline(always)]
@@ -183,11 +204,10 @@ impl Captured {
     /// # Safety
     /// Inline pieces must be readable, and the limits those of the queue that it will be posted to.
     pub unsafe fn new(
-        verb: &'static str,
         limits: PayloadLimits,
         payload: &(impl Payload + ?Sized),
-    ) -> Result<Self> {
-        let (size, is_inline) = (payload.measure(verb, limits)?, payload.is_inline());
+    ) -> Result<Self, Fault> {
+        let (size, is_inline) = (payload.measure(limits)?, payload.is_inline());
         let mut captured = Self {
             size,
             is_inline,
@@ -205,7 +225,7 @@ unsafe impl Payload for Captured {
         self.is_inline
     }
 
-    fn measure(&self, _: &'static str, _: PayloadLimits) -> Result<(u32, u64)> {
+    fn measure(&self, _: PayloadLimits) -> Result<(u32, u64), Fault> {
         Ok(self.size)
     }
 

@@ -6,7 +6,7 @@
 use std::mem::ManuallyDrop;
 
 use bnxt_re::abi::qp_state::QpType;
-use bnxt_re::queue::send::Mark;
+use bnxt_re::queue::send::{Head, Mark};
 use bnxt_re::wqe::operation::Operation;
 use bnxt_re::wqe::payload::{Captured, Inline, Payload, Piece};
 use bnxt_re::{Error, Remote, Sge};
@@ -68,16 +68,17 @@ unsafe impl Piece for ibv_data_buf {
 
 impl Batch {
     pub fn new(start: Mark) -> Self {
-        let (operation, early) = (Operation::send(), Captured::default());
+        let head = Head {
+            id: 0,
+            operation: Operation::send(),
+            flags: 0,
+        };
         Self {
             start,
             error: 0,
-            any_inline: false,
             lacks: Lacks::Nothing,
-            id: 0,
-            flags: 0,
-            operation,
-            early,
+            head,
+            early: Captured::default(),
         }
     }
 }
@@ -104,7 +105,11 @@ impl Sending {
             ));
         }
         let batch = &mut self.batch;
-        (batch.id, batch.flags, batch.operation) = (id, wqe_flags(flags), operation);
+        batch.head = Head {
+            id,
+            operation,
+            flags: wqe_flags(flags),
+        };
         batch.lacks = if self.is_ud {
             Lacks::Both
         } else {
@@ -124,16 +129,9 @@ impl Sending {
 
     #[inline(always)]
     unsafe fn finish<P: Payload + ?Sized>(&mut self, payload: &P) {
-        let Batch {
-            id,
-            flags,
-            operation,
-            ..
-        } = self.batch;
         self.batch.lacks = Lacks::Nothing;
-        self.batch.any_inline |= payload.is_inline();
         // SAFETY: the program answers for the memory in its request.
-        if let Err(refused) = unsafe { self.ring.stage(id, operation, flags, payload, ()) } {
+        if let Err(refused) = unsafe { self.ring.stage(self.batch.head, payload, ()) } {
             self.fail(refused.error);
         }
     }
@@ -160,14 +158,14 @@ impl Sending {
             ));
         }
         // SAFETY: passed on to the caller.
-        match unsafe { Captured::new(VERB, self.ring.limits(), payload) } {
+        match unsafe { Captured::new(self.ring.limits(), payload) } {
             Ok(early) => (self.batch.early, self.batch.lacks) = (early, Lacks::Address),
-            Err(error) => self.fail(error),
+            Err(fault) => self.fail(fault.in_verb(VERB)),
         }
     }
 
     fn set_address(&mut self, datagram: Operation) {
-        self.batch.operation = datagram;
+        self.batch.head.operation = datagram;
         match self.batch.lacks {
             Lacks::Both => self.batch.lacks = Lacks::Payload,
             Lacks::Address => {
@@ -209,9 +207,7 @@ unsafe extern "C" fn wr_complete(qp: *mut ibv_qp_ex) -> c_int {
         return abandon(sending);
     }
     if sending.ring.staged_since(&sending.batch.start) > 0 {
-        sending
-            .ring
-            .commit(std::mem::take(&mut sending.batch.any_inline));
+        sending.ring.commit();
     }
     0
 }
@@ -277,7 +273,7 @@ unsafe extern "C" fn wr_set_ud_addr(
     // SAFETY: the QP and the handle are live, and the QP is in a batch.
     unsafe {
         with_batch(qp, |sending| {
-            match addressed(sending.batch.operation, ah, qp_number, qkey) {
+            match addressed(sending.batch.head.operation, ah, qp_number, qkey) {
                 Ok(datagram) => sending.set_address(datagram),
                 Err(error) => sending.fail(error),
             }

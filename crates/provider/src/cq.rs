@@ -104,24 +104,30 @@ fn work_completion(retired: &Retired<()>) -> ibv_wc {
 /// Fills as much of `completions` as it can. Returns how many, or else a negative errno.
 #[inline(always)]
 pub fn poll(poller: &mut Poller<()>, completions: &mut [MaybeUninit<ibv_wc>]) -> c_int {
-    let mut count = 0;
-    if poller.ring_comes_first() {
-        loop {
-            let Some(next) = completions.get_mut(count) else {
-                return count as c_int;
-            };
-            let Some(retired) = poller.poll_routine() else {
-                break;
-            };
-            next.write(work_completion(&retired));
-            count += 1;
+    let count = poll_routinely(poller, completions);
+    match count == completions.len() || poller.is_idle() {
+        true => count as c_int,
+        false => poll_thoroughly(poller, completions, count),
+    }
+}
+
+#[inline(always)]
+fn poll_routinely(poller: &mut Poller<()>, completions: &mut [MaybeUninit<ibv_wc>]) -> usize {
+    if !poller.ring_comes_first() {
+        return 0;
+    }
+    for (count, next) in completions.iter_mut().enumerate() {
+        if poller
+            .poll_routinely(
+                #[inline(always)]
+                |retired| _ = next.write(work_completion(&retired)),
+            )
+            .is_none()
+        {
+            return count;
         }
     }
-    if poller.is_idle() {
-        count as c_int
-    } else {
-        poll_thoroughly(poller, completions, count)
-    }
+    completions.len()
 }
 
 #[cold]
@@ -133,17 +139,16 @@ fn poll_thoroughly(
 ) -> c_int {
     while let Some(next) = completions.get_mut(count) {
         // A bad CQE stays for the next call, so that the good ones before it are not lost.
-        match guarded(|| poller.poll_thoroughly(count == 0)) {
-            Err(errno) => return -errno,
-            Ok(None) => break,
-            Ok(Some(retired)) => {
-                if retired.status != Status::Success {
-                    explain_failure(&retired);
-                }
-                next.write(work_completion(&retired));
-                count += 1;
-            }
+        let retired = match guarded(|| poller.poll_thoroughly(count == 0)) {
+            Ok(Some(retired)) => retired,
+            Err(errno) if count == 0 => return -errno,
+            _ => break,
+        };
+        if retired.status != Status::Success {
+            explain_failure(&retired);
         }
+        next.write(work_completion(&retired));
+        count += 1 + poll_routinely(poller, &mut completions[count + 1..]);
     }
     count as c_int
 }
@@ -167,22 +172,31 @@ pub unsafe extern "C" fn poll_cq(
     room: c_int,
     completions: *mut ibv_wc,
 ) -> c_int {
-    // SAFETY: the CQ is live, and the array has `room` entries.
-    unsafe {
-        let state = Cq::state(cq);
-        if state.lookout.sees_nothing() || room <= 0 {
-            return 0;
-        }
-        poll_locked(
-            state,
-            std::slice::from_raw_parts_mut(completions.cast(), room as usize),
-        )
+    // SAFETY: the CQ is live.
+    if unsafe { Cq::state(cq) }.lookout.sees_nothing() {
+        return 0;
     }
+    // SAFETY: the arguments are the same.
+    unsafe { poll_locked(cq, room, completions) }
 }
 
 /// Out of line, so that an empty poll saves no registers.
 #[inline(never)]
-unsafe fn poll_locked(state: &CqState, completions: &mut [MaybeUninit<ibv_wc>]) -> c_int {
+unsafe extern "C" fn poll_locked(
+    cq: *mut ibv_cq_ex,
+    room: c_int,
+    completions: *mut ibv_wc,
+) -> c_int {
+    if room <= 0 {
+        return 0;
+    }
+    // SAFETY: the CQ is live, and the array has `room` entries.
+    let (state, completions) = unsafe {
+        (
+            Cq::state(cq),
+            std::slice::from_raw_parts_mut(completions.cast(), room as usize),
+        )
+    };
     // SAFETY: the program keeps its promise about threads.
     let mut polling = unsafe { state.polling.lock() };
     let count = poll(&mut polling.poller, completions);

@@ -11,9 +11,8 @@ use bnxt_re::kernel::object::Object;
 use bnxt_re::queue::lock::{SpinGuard, SpinLock};
 use bnxt_re::queue::memory::Allocator;
 use bnxt_re::queue::recv::RecvRing;
-use bnxt_re::queue::send::{Mark, SendRing};
+use bnxt_re::queue::send::{Head, Mark, SendRing};
 use bnxt_re::resource::{cq, qp_control, srq};
-use bnxt_re::wqe::operation::Operation;
 use bnxt_re::wqe::payload::Captured;
 use libc::c_int;
 
@@ -152,10 +151,12 @@ impl Lookout {
     pub fn sees_nothing(&self) -> bool {
         let place = self.place.load(Ordering::Acquire);
         // SAFETY: a CQ's rings stay mapped as long as it exists.
-        let filled = unsafe { Place(place).is_filled() };
+        if unsafe { Place(place).is_filled() } || self.mailbox.attention() != 0 {
+            return false;
+        }
         // If the place has changed meanwhile, the ring may have been left in a resize.
         std::sync::atomic::fence(Ordering::Acquire);
-        !filled && self.mailbox.attention() == 0 && self.place.load(Ordering::Relaxed) == place
+        self.place.load(Ordering::Relaxed) == place
     }
 }
 
@@ -190,11 +191,8 @@ pub struct Batch {
     pub start: Mark,
     /// The first failure. After it the batch takes nothing, and is rolled back at its end.
     pub error: c_int,
-    pub any_inline: bool,
     pub lacks: Lacks,
-    pub id: u64,
-    pub flags: u8,
-    pub operation: Operation,
+    pub head: Head,
     /// A datagram's payload, if that comes before its address.
     pub early: Captured,
 }

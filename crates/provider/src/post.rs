@@ -3,10 +3,13 @@
 use std::hint::cold_path;
 
 use bnxt_re::abi::hardware::wqe_flag;
-use bnxt_re::queue::send::SendRing;
+use bnxt_re::queue::lock::SpinGuard;
+use bnxt_re::queue::recv::RecvRing;
+use bnxt_re::queue::send::Head;
+use bnxt_re::queue::shared_recv::SharedRecvRing;
 use bnxt_re::wqe::operation::Operation;
 use bnxt_re::wqe::payload::{Inline, check_sge_count};
-use bnxt_re::{Error, Remote, Result, Sge};
+use bnxt_re::{Error, Remote, Result};
 use libc::c_int;
 
 use crate::c::*;
@@ -76,6 +79,18 @@ pub unsafe fn addressed(
 }
 
 impl ibv_send_wr {
+    #[inline(always)]
+    unsafe fn head(wr: *const Self, operation: Operation) -> Head {
+        // SAFETY: these fields are always set.
+        unsafe {
+            Head {
+                id: (*wr).wr_id,
+                operation,
+                flags: wqe_flags((*wr).send_flags),
+            }
+        }
+    }
+
     /// The member of the union `wr` at this offset.
     #[inline(always)]
     unsafe fn member<T>(wr: *const Self, offset: usize) -> T {
@@ -95,7 +110,7 @@ impl ibv_send_wr {
     }
 
     #[inline(always)]
-    unsafe fn operation(wr: *const Self, opcode: u32, is_ud: bool) -> Result<Operation> {
+    unsafe fn operation(wr: *const Self, is_ud: bool) -> Result<Operation> {
         // SAFETY: the opcode and the QP's type say which members are set.
         unsafe {
             let word = |offset| Self::member::<u64>(wr, offset);
@@ -104,7 +119,7 @@ impl ibv_send_wr {
                 || Self::remote(wr, wr::RDMA_RKEY),
                 || Self::remote(wr, wr::ATOMIC_RKEY),
             );
-            let operation = match opcode {
+            let operation = match (*wr).opcode {
                 IBV_WR_SEND => Operation::send(),
                 IBV_WR_SEND_WITH_IMM => Operation::send_with_immediate(immediate()),
                 _ if is_ud => {
@@ -150,81 +165,168 @@ pub fn lacking() -> Error {
     )
 }
 
-#[inline(always)]
-unsafe fn stage_list(
-    ring: &mut SendRing<()>,
-    wr: *const ibv_send_wr,
-    operation: Operation,
-    sges: &[Sge],
-) -> Result<()> {
-    // SAFETY: the program answers for the memory in its request.
-    unsafe {
-        let (id, flags) = ((*wr).wr_id, (*wr).send_flags);
-        Ok(match flags & IBV_SEND_INLINE {
-            0 => ring.stage(id, operation, wqe_flags(flags), sges, ()),
-            _ => ring.stage(id, operation, wqe_flags(flags), &Inline(sges), ()),
-        }?)
+/// A ring that takes chains of one kind of request.
+///
+/// Each method needs a whole request, whose memory the program answers for.
+trait Poster {
+    type Request;
+
+    unsafe fn next(request: *mut Self::Request) -> *mut Self::Request;
+
+    /// Stages one of the commonest shapes, with no call. Returns whether it did.
+    unsafe fn stage_routinely(&mut self, request: *const Self::Request) -> bool;
+
+    unsafe fn stage(&mut self, request: *const Self::Request) -> Result<()>;
+
+    fn commit(&mut self);
+}
+
+impl Poster for Sending {
+    type Request = ibv_send_wr;
+
+    #[inline(always)]
+    unsafe fn next(wr: *mut ibv_send_wr) -> *mut ibv_send_wr {
+        // SAFETY: the request is whole.
+        unsafe { (*wr).next }
     }
-}
 
-/// Any request.
-#[inline(never)]
-unsafe fn stage_any(sending: &mut Sending, wr: *const ibv_send_wr) -> c_int {
-    // SAFETY: the request is whole.
-    let staged = unsafe {
-        ibv_send_wr::operation(wr, (*wr).opcode, sending.is_ud).and_then(|operation| {
-            let count = (*wr).num_sge as usize;
-            check_sge_count(VERB, count, sending.ring.limits().sges)?;
-            stage_list(&mut sending.ring, wr, operation, list((*wr).sg_list, count))
-        })
-    };
-    staged.map_or_else(refuse, |()| 0)
-}
-
-/// The same code, compiled again for the commonest shapes: a write or a send of one SGE.
-#[inline(always)]
-unsafe fn stage(sending: &mut Sending, wr: *const ibv_send_wr) -> c_int {
-    // SAFETY: the request is whole.
-    unsafe {
-        macro_rules! with_one_sge {
-            ($opcode:expr) => {
-                ibv_send_wr::operation(wr, $opcode, false)
-                    .and_then(
-                        #[inline(always)]
-                        |operation| stage_list(&mut sending.ring, wr, operation, &[*(*wr).sg_list]),
-                    )
-                    .map_or_else(refuse, |()| 0)
-            };
-        }
-        match ((*wr).num_sge, (*wr).opcode, sending.is_ud) {
-            (1, IBV_WR_RDMA_WRITE, false) => with_one_sge!(IBV_WR_RDMA_WRITE),
-            (1, IBV_WR_SEND, false) => with_one_sge!(IBV_WR_SEND),
-            _ => stage_any(sending, wr),
-        }
-    }
-}
-
-/// Stages a chain until a request is refused. Returns whether any was staged, and the errno.
-#[inline(always)]
-unsafe fn stage_chain<W>(
-    first: *mut W,
-    bad: *mut *mut W,
-    mut stage: impl FnMut(*mut W) -> (c_int, *mut W),
-) -> (bool, c_int) {
-    let mut wr = first;
-    while !wr.is_null() {
-        let (errno, next) = stage(wr);
-        if errno != 0 {
-            cold_path();
-            if !bad.is_null() {
-                // SAFETY: the program gave us the place.
-                unsafe { bad.write(wr) };
+    #[inline(always)]
+    unsafe fn stage_routinely(&mut self, wr: *const ibv_send_wr) -> bool {
+        // SAFETY: the request is whole.
+        unsafe {
+            match ((*wr).num_sge, self.is_ud, (*wr).opcode) {
+                (1, false, IBV_WR_RDMA_WRITE) => {
+                    self.stage_one_sge(wr, Operation::write(ibv_send_wr::remote(wr, wr::RDMA_RKEY)))
+                }
+                (1, false, IBV_WR_SEND) => self.stage_one_sge(wr, Operation::send()),
+                _ => false,
             }
-            return (wr != first, errno);
         }
-        wr = next;
     }
-    (!first.is_null(), 0)
+
+    #[inline(always)]
+    unsafe fn stage(&mut self, wr: *const ibv_send_wr) -> Result<()> {
+        // SAFETY: the request is whole.
+        unsafe {
+            let head = ibv_send_wr::head(wr, ibv_send_wr::operation(wr, self.is_ud)?);
+            let count = (*wr).num_sge as usize;
+            check_sge_count(count, self.ring.limits().sges).map_err(|fault| fault.in_verb(VERB))?;
+            Ok(match (
+                list((*wr).sg_list, count),
+                (*wr).send_flags & IBV_SEND_INLINE != 0,
+            ) {
+                (&[sge], false) => self.ring.stage(head, [sge].as_slice(), ()),
+                (sges, false) => self.ring.stage(head, sges, ()),
+                (sges, true) => self.ring.stage(head, &Inline(sges), ()),
+            }?)
+        }
+    }
+
+    #[inline(always)]
+    fn commit(&mut self) {
+        self.ring.commit();
+    }
+}
+
+impl Sending {
+    #[inline(always)]
+    unsafe fn stage_one_sge(&mut self, wr: *const ibv_send_wr, operation: Operation) -> bool {
+        // SAFETY: the request is whole, and has one SGE.
+        unsafe {
+            let (head, sges) = (ibv_send_wr::head(wr, operation), [*(*wr).sg_list]);
+            match (*wr).send_flags & IBV_SEND_INLINE {
+                0 => self.ring.stage_routinely(head, sges.as_slice(), ()).is_ok(),
+                _ => self.ring.stage_routinely(head, &Inline(&sges), ()).is_ok(),
+            }
+        }
+    }
+}
+
+/// A QP's receive queue and an SRQ have the same methods.
+macro_rules! receive_posters {
+    ($($ring:ident),*) => {$(
+        impl Poster for $ring<()> {
+            type Request = ibv_recv_wr;
+
+            #[inline(always)]
+            unsafe fn next(wr: *mut ibv_recv_wr) -> *mut ibv_recv_wr {
+                // SAFETY: the request is whole.
+                unsafe { (*wr).next }
+            }
+
+            #[inline(always)]
+            unsafe fn stage_routinely(&mut self, wr: *const ibv_recv_wr) -> bool {
+                // SAFETY: the request is whole.
+                unsafe {
+                    (*wr).num_sge == 1
+                        && $ring::stage_routinely(self, (*wr).wr_id, &[*(*wr).sg_list], ()).is_ok()
+                }
+            }
+
+            unsafe fn stage(&mut self, wr: *const ibv_recv_wr) -> Result<()> {
+                // SAFETY: the request is whole.
+                unsafe {
+                    let sges = list((*wr).sg_list, (*wr).num_sge as usize);
+                    Ok($ring::stage(self, (*wr).wr_id, sges, ())?)
+                }
+            }
+
+            #[inline(always)]
+            fn commit(&mut self) {
+                $ring::commit(self);
+            }
+        }
+    )*};
+}
+
+receive_posters!(RecvRing, SharedRecvRing);
+
+/// Posts a chain. Whatever is unusual is left to a call at the very end, which spares the common
+/// case from keeping anything on the stack.
+#[inline(always)]
+unsafe fn post<P: Poster>(
+    mut ring: SpinGuard<'_, P>,
+    first: *mut P::Request,
+    bad: *mut *mut P::Request,
+) -> c_int {
+    let mut request = first;
+    // SAFETY: the chain is whole.
+    unsafe {
+        while !request.is_null() && ring.stage_routinely(request) {
+            request = P::next(request);
+            if request.is_null() {
+                ring.commit();
+                return 0;
+            }
+        }
+        post_rest(ring, first, bad, request)
+    }
+}
+
+/// Goes on with a chain from `request`.
+#[inline(never)]
+unsafe extern "C" fn post_rest<P: Poster>(
+    mut ring: SpinGuard<'_, P>,
+    first: *mut P::Request,
+    bad: *mut *mut P::Request,
+    mut request: *mut P::Request,
+) -> c_int {
+    let mut errno = 0;
+    // SAFETY: the chain is whole, and the program gave us `bad` to write to.
+    unsafe {
+        while !request.is_null() {
+            if let Err(error) = ring.stage(request) {
+                errno = refuse(error);
+                bad.as_mut().into_iter().for_each(|bad| *bad = request);
+                break;
+            }
+            request = P::next(request);
+        }
+    }
+    if request != first {
+        ring.commit();
+    }
+    errno
 }
 
 pub unsafe extern "C" fn post_send(
@@ -233,49 +335,7 @@ pub unsafe extern "C" fn post_send(
     bad: *mut *mut ibv_send_wr,
 ) -> c_int {
     // SAFETY: the QP is live, and the chain is whole.
-    unsafe {
-        let sending = &mut *Qp::state(qp).sending.lock();
-        let mut all_flags = 0;
-        let (any, errno) = stage_chain(
-            first,
-            bad,
-            #[inline(always)]
-            |wr| {
-                all_flags |= (*wr).send_flags;
-                (stage(sending, wr), (*wr).next)
-            },
-        );
-        if any {
-            sending.ring.commit(all_flags & IBV_SEND_INLINE != 0);
-        }
-        errno
-    }
-}
-
-/// The same for a QP's receive queue and an SRQ, which have the same methods.
-macro_rules! post_receives {
-    ($ring:expr, $first:ident, $bad:ident) => {{
-        let ring = &mut *$ring;
-        let (any, errno) = stage_chain(
-            $first,
-            $bad,
-            #[inline(always)]
-            |wr| {
-                let staged = match (*wr).num_sge {
-                    1 => ring.stage((*wr).wr_id, &[*(*wr).sg_list], ()),
-                    count => ring.stage((*wr).wr_id, list((*wr).sg_list, count as usize), ()),
-                };
-                (
-                    staged.map_or_else(|refused| refuse(refused.error), |()| 0),
-                    (*wr).next,
-                )
-            },
-        );
-        if any {
-            ring.commit();
-        }
-        errno
-    }};
+    unsafe { post(Qp::state(qp).sending.lock(), first, bad) }
 }
 
 pub unsafe extern "C" fn post_recv(
@@ -283,8 +343,8 @@ pub unsafe extern "C" fn post_recv(
     first: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: the QP is live, the chain is whole, and the program answers for the memory in it.
-    unsafe { post_receives!(Qp::state(qp).receiving.lock(), first, bad) }
+    // SAFETY: the QP is live, and the chain is whole.
+    unsafe { post(Qp::state(qp).receiving.lock(), first, bad) }
 }
 
 pub unsafe extern "C" fn post_srq_recv(
@@ -292,6 +352,6 @@ pub unsafe extern "C" fn post_srq_recv(
     first: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: as for `post_recv`.
-    unsafe { post_receives!(Srq::state(srq).srq.ring.lock(), first, bad) }
+    // SAFETY: the SRQ is live, and the chain is whole.
+    unsafe { post(Srq::state(srq).srq.ring.lock(), first, bad) }
 }

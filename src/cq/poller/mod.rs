@@ -1,7 +1,10 @@
 //! The poller: the only consumer of a CQ's ring and of the shadow queues that complete on it.
 //!
 //! This file is the common case, a good CQE. The rest is out of line.
-#![expect(unsafe_code, reason = "retires from the shadow queue")]
+#![expect(
+    unsafe_code,
+    reason = "its submodules retire from the shadow queue and switch rings"
+)]
 
 mod exceptions;
 mod flush;
@@ -102,7 +105,7 @@ impl<T: Held> Poller<T> {
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Retired<T>>> {
         if self.ring_comes_first()
-            && let Some(retired) = self.poll_routine()
+            && let Some(retired) = self.poll_routinely(|retired| retired)
         {
             return Ok(Some(retired));
         }
@@ -113,7 +116,7 @@ impl<T: Held> Poller<T> {
         }
     }
 
-    /// Whether [`poll_routine`](Self::poll_routine) may be used.
+    /// Whether [`poll_routinely`](Self::poll_routinely) may be used.
     #[inline(always)]
     pub fn ring_comes_first(&self) -> bool {
         self.mailbox.attention() & (attention::MAIL | attention::CARRIED) == 0
@@ -125,38 +128,45 @@ impl<T: Held> Poller<T> {
         self.mailbox.attention() == 0 && self.ring.peek().is_none()
     }
 
-    /// A completion from a good CQE at the ring's head. `None` leaves the rest to a thorough poll.
+    /// Gives `deliver` a completion from a good CQE at the ring's head. `None` leaves the rest to a
+    /// thorough poll.
+    ///
+    /// Each kind of CQE gets its own copy of `deliver`, in which most fields are constants.
     #[inline(always)]
-    pub fn poll_routine(&mut self) -> Option<Retired<T>> {
+    pub fn poll_routinely<R>(&mut self, deliver: impl FnOnce(Retired<T>) -> R) -> Option<R> {
         let cqe = self.ring.peek()?;
-        if cqe.is_good(cqe_type::SEND) {
+        let (delivered, spent) = if cqe.is_good(cqe_type::SEND) {
             let handle = Handle(cqe.body[0]);
             let link = self
                 .sends
                 .find(handle.send_seat(), handle)
                 .filter(|link| !link.flushing)?;
-            let count = link
-                .queue
-                .before(cqe.send_index())
-                .filter(|&count| count > 0)?;
-            // SAFETY: `before` has seen that many outstanding.
-            let (retired, left) = unsafe { link.queue.retire_sends(count, link.qp_number) };
             // One CQE may stand for several completions. It stays until the last is out.
-            if left == 0 {
-                self.ring.advance();
-            }
-            retired
-        } else if cqe.is_good(cqe_type::RECEIVE_RC) || cqe.is_good(cqe_type::RECEIVE_UD) {
-            let handle = Handle(cqe.body[1]);
-            let link = self
-                .receives
-                .find(handle.recv_seat(), handle)
-                .filter(|link| !link.flushing)?;
-            let retired = link.queue.retire(&cqe, link.qp_number)?;
-            self.ring.advance();
-            Some(retired)
+            let (request, spent) = link.queue.retire_sends_routinely(cqe.send_index())?;
+            (deliver(Retired::sent(request, link.qp_number)), spent)
+        } else if cqe.is_good(cqe_type::RECEIVE_RC) {
+            let (request, qp_number) = self.take_receive(&cqe)?;
+            (deliver(Retired::message(request, qp_number, &cqe)), true)
+        } else if cqe.is_good(cqe_type::RECEIVE_UD) {
+            let (request, qp_number) = self.take_receive(&cqe)?;
+            (deliver(Retired::datagram(request, qp_number, &cqe)), true)
         } else {
-            None
+            std::hint::cold_path();
+            return None;
+        };
+        if spent {
+            self.ring.advance();
         }
+        Some(delivered)
+    }
+
+    #[inline(always)]
+    fn take_receive(&mut self, cqe: &Cqe) -> Option<((u64, T), u32)> {
+        let handle = Handle(cqe.body[1]);
+        let link = self
+            .receives
+            .find(handle.recv_seat(), handle)
+            .filter(|link| !link.flushing)?;
+        Some((link.queue.take(cqe.tag())?, link.qp_number))
     }
 }

@@ -26,11 +26,15 @@ static STOCK_POLL_CQ: OnceLock<PollCq> = OnceLock::new();
 
 unsafe extern "C" fn poll_cq(cq: *mut c_void, room: c_int, completions: *mut c_void) -> c_int {
     // SAFETY: the caller meant these arguments for stock's function.
-    let count = unsafe { STOCK_POLL_CQ.wait()(cq, room, completions) };
-    if count == 0 {
-        bnxt_re_software_doorbell(0, 0);
+    let poll = || unsafe { STOCK_POLL_CQ.wait()(cq, room, completions) };
+    match poll() {
+        0 => {
+            bnxt_re_software_doorbell(0, 0);
+            // That may have taken long, and a program counts on an empty poll being recent.
+            poll()
+        }
+        count => count,
     }
-    count
 }
 
 fn is_stock(function: PollCq) -> bool {

@@ -198,7 +198,7 @@ fn tshark_decodes_a_handshake_as_cm_messages() {
 
 #[test]
 fn handshakes_complete_though_a_tenth_of_the_packets_are_lost() {
-    const CONNECTIONS: usize = 20;
+    const CONNECTIONS: usize = 40;
     let sandbox = sandbox();
     let line = format!("--loss 0.1 --pcap lossy ucmatose -c {CONNECTIONS} -C 1");
     let client = format!("{} -s {ADDRESS}", line.replace("--pcap lossy", ""));

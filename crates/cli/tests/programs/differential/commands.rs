@@ -9,7 +9,7 @@ use bnxt_re::abi::ioctl::Method;
 use bnxt_re::abi::uverbs::{CreateAh, CreateCq, CreateQp, CreateSrq, ModifyQp, RegMr, command::*};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::bytes;
+use super::{bytes, differences};
 
 /// The attribute that holds the driver's part of a method.
 const DRIVER: u16 = 0x1000;
@@ -26,7 +26,8 @@ fn create_cq(cqe: u32, driver: &[u8]) -> String {
     format!("create_cq {cqe} {}", read::<CqRequest>(driver).comp_mask)
 }
 
-fn create_qp(kind: u8, caps: [u32; 5], driver: &[u8]) -> String {
+fn create_qp(kind: u8, caps: [u32; 5], has_srq: bool, driver: &[u8]) -> String {
+    let caps = differences::caps_that_count(caps, has_srq);
     let QpRequest {
         comp_mask,
         sq_slots,
@@ -60,7 +61,7 @@ pub fn from_command(number: &str, parts: &[&str]) -> Option<String> {
                 qp.max_recv_sge,
                 qp.max_inline_data,
             ];
-            create_qp(qp.qp_type, caps, driver)
+            create_qp(qp.qp_type, caps, qp.is_srq != 0, driver)
         }
         CREATE_SRQ => {
             let srq: CreateSrq = read(core);
@@ -101,7 +102,12 @@ pub fn from_method(id: &str, parts: &[&str]) -> Option<String> {
             attributes.get(&DRIVER).unwrap_or(&Vec::new())
         ),
         "3.0" => create_cq(number(1), &attributes[&DRIVER]),
-        "4.0" => create_qp(number(9) as u8, read(&attributes[&8]), &attributes[&DRIVER]),
+        "4.0" => create_qp(
+            number(9) as u8,
+            read(&attributes[&8]),
+            attributes.contains_key(&3),
+            &attributes[&DRIVER],
+        ),
         "5.0" => format!("create_srq {:?}", [5, 6, 7].map(number)),
         "1.0" => "dealloc_pd".into(),
         "3.1" => "destroy_cq".into(),

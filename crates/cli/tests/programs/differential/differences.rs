@@ -51,6 +51,16 @@ pub fn allow(chip: &str, stock: &mut Record, ours: &mut Record) {
     commands.retain(|command| command != "release_toggle_page");
 }
 
+/// With an SRQ the kernel ignores the receive caps. Stock passes them on, and we send zeroes.
+pub fn caps_that_count(caps: [u32; 5], has_srq: bool) -> [u32; 5] {
+    let [sends, _, send_sges, _, inline] = caps;
+    if has_srq {
+        [sends, 0, send_sges, 0, inline]
+    } else {
+        caps
+    }
+}
+
 /// Stock leaves there what the ring held before.
 fn clear_unused_words(wqe: &mut [u8], reliable: bool) {
     let kind = wqe[TYPE];

@@ -137,6 +137,11 @@ impl Lookout {
         self.place.store(poller.place().0, Ordering::Release);
     }
 
+    /// Whether it has followed. That holds whenever the lock is free.
+    pub fn is_with(&self, poller: &Poller<()>) -> bool {
+        self.place.load(Ordering::Relaxed) == poller.place().0
+    }
+
     /// Sends every poll to the lock, until the next [`follow`](Self::follow).
     pub fn suspend(&self) {
         static FILLED: Cqe = Cqe {

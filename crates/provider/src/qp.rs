@@ -149,7 +149,12 @@ pub unsafe extern "C" fn create_qp_ex(
 pub unsafe fn with_pollers(cqs: [*mut ibv_cq_ex; 2], mut visit: impl FnMut(&mut Poller<()>)) {
     for cq in &cqs[usize::from(cqs[0] == cqs[1])..] {
         // SAFETY: the caller's CQs are live.
-        visit(&mut unsafe { Cq::state(*cq).polling.lock() }.poller);
+        let (lookout, mut polling) =
+            unsafe { (&Cq::state(*cq).lookout, Cq::state(*cq).polling.lock()) };
+        debug_assert!(lookout.is_with(&polling.poller));
+        visit(&mut polling.poller);
+        // A purge moves the head. A lookout left a lap behind would take the ring for empty.
+        lookout.follow(&polling.poller);
     }
 }
 

@@ -25,7 +25,7 @@ test-all: lint
 bench-adapter: deps
 	$(CARGO) bench -p bnxt-re-cli --bench adapter
 
-.PHONY: fuzz test-kernel
+.PHONY: fuzz test-kernel test-valgrind
 
 # Five minutes for each fuzz target.
 fuzz:
@@ -34,3 +34,8 @@ fuzz:
 # The kernel commands against Soft-RoCE, on Debian's kernels in QEMU.
 test-kernel:
 	scripts/test-kernel
+
+# The C programs, with the provider and the adapter inside them, under valgrind.
+test-valgrind: deps
+	scripts/install-deps valgrind
+	$(CARGO) test --workspace --all-features --test programs valgrind -- --ignored

@@ -10,4 +10,5 @@ mod differential;
 mod harness;
 mod middleware;
 mod python_suite;
+mod stress;
 mod utilities;

@@ -25,7 +25,7 @@ test-all: lint
 bench-adapter: deps
 	$(CARGO) bench -p bnxt-re-cli --bench adapter
 
-.PHONY: fuzz test-kernel test-valgrind
+.PHONY: fuzz test-kernel test-arm64 test-valgrind
 
 # Five minutes for each fuzz target.
 fuzz:
@@ -34,6 +34,10 @@ fuzz:
 # The kernel commands against Soft-RoCE, on Debian's kernels in QEMU.
 test-kernel:
 	scripts/test-kernel
+
+# A cross-build, its barriers, and the core tests under qemu-user.
+test-arm64:
+	scripts/test-arm64
 
 # The C programs, with the provider and the adapter inside them, under valgrind.
 test-valgrind: deps

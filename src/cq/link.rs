@@ -82,11 +82,14 @@ impl<T: Held> InOrder<T> {
     /// That many must be outstanding.
     #[inline(always)]
     unsafe fn first_to_report(&self, count: u32) -> Option<u32> {
-        (0..count).find(|&age| {
+        for age in 0..count {
             // SAFETY: passed on to the caller.
             let (record, held) = unsafe { self.shadow.peek(age) };
-            record.flags & wqe_flag::SIGNAL != 0 || !held.is_nothing()
-        })
+            if record.flags & wqe_flag::SIGNAL != 0 || !held.is_nothing() {
+                return Some(age);
+            }
+        }
+        None
     }
 
     /// Retires up to `count` good sends. It stops after the first that the caller must see, and

@@ -54,7 +54,7 @@ impl<T> Retired<T> {
     #[inline(always)]
     pub(super) fn sent((record, held): (Record, T), qp_number: u32) -> Self {
         Self {
-            signaled: record.flags & wqe_flag::SIGNAL != 0 || record.opcode == Opcode::Receive,
+            signaled: record.flags & wqe_flag::SIGNAL != 0,
             length: record.length,
             ..Self::new(record.id, held, record.opcode, qp_number)
         }

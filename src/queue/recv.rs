@@ -8,7 +8,7 @@ use super::doorbell::Doorbell;
 use super::owner::Owner;
 use super::shadow::{Held, Producer, Record};
 use super::size::RecvSize;
-use crate::abi::hardware::{DOORBELL_EPOCH, Slot};
+use crate::abi::hardware::{DOORBELL_EPOCH, Slot, wqe_flag};
 use crate::abi::outcome::Opcode;
 use crate::error::{Error, Refused, Result};
 use crate::wqe::payload::{Fault, Sge, check_sge_count, write_receive};
@@ -139,6 +139,7 @@ impl<T: Held> RecvRing<T> {
                 Record {
                     id,
                     opcode: Opcode::Receive,
+                    flags: wqe_flag::SIGNAL,
                     ..Record::default()
                 },
                 held,

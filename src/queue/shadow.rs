@@ -185,7 +185,9 @@ impl<T: Held> Producer<T> {
         // SAFETY: credit makes the entry ours. What it held has been taken, so nothing leaks.
         unsafe {
             entry.record.get().write(record);
-            entry.held.get().write(held);
+            if !held.is_nothing() {
+                entry.held.get().write(held);
+            }
         }
         self.next = self.next.wrapping_add(1);
     }

@@ -159,7 +159,6 @@ impl<T: Held> QpRequirements<'_, T> {
                 .and_then(|it| it.claim(&page, qp_id)),
             atomics: sizer.limits.atomics,
             stalls: self.qp_type == QpType::Ud && sizer.capabilities.chip == Chip::P4,
-            signal_all: self.signal_all,
             signal_when_full: self.signal_when_full,
         };
         let key = DoorbellType::Receive.key(qp_id);

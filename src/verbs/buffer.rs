@@ -149,8 +149,22 @@ impl Buffer {
         }
     }
 
-    /// Gives `stage` the scatter list and the buffer, for a queue of the domain `pd`.
+    /// Offers `stage` a buffer that has no chain and is of the domain `pd`. If not taken, it comes back.
     #[inline(always)]
+    pub(super) fn lend_routinely(
+        self,
+        pd: usize,
+        extent: Extent,
+        stage: impl FnOnce(&[Sge], Loan) -> Result<(), Loan>,
+    ) -> Option<Self> {
+        if self.0.next.is_some() || self.0.pd != pd {
+            return Some(self);
+        }
+        stage(&[self.sge(extent)], Some(self)).err().flatten()
+    }
+
+    /// Gives `stage` the scatter list and the buffer, for a queue of the domain `pd`.
+    #[inline(never)]
     pub(super) fn lend(
         self,
         verb: &'static str,
@@ -158,47 +172,35 @@ impl Buffer {
         extent: Extent,
         stage: impl FnOnce(&[Sge], Loan) -> Result<(), Refused<Loan>>,
     ) -> Result<(), Refused<Self>> {
-        let staged = match self.0.next.is_none() && self.0.pd == pd {
-            true => stage(&[self.sge(extent)], Some(self)),
-            false => self.lend_chain(verb, pd, extent, stage),
-        };
-        staged.map_err(|Refused { error, value }| Refused::new(error, value.expect("it was lent")))
-    }
-
-    #[inline(never)]
-    fn lend_chain(
-        self,
-        verb: &'static str,
-        pd: usize,
-        extent: Extent,
-        stage: impl FnOnce(&[Sge], Loan) -> Result<(), Refused<Loan>>,
-    ) -> Result<(), Refused<Loan>> {
         let count = self.segments().count();
         if let Err(fault) = check_sge_count(count, MAX_SGES as u32) {
-            return Err(Refused::new(fault.in_verb(verb), Some(self)));
+            return Err(Refused::new(fault.in_verb(verb), self));
         }
         if self.segments().any(|buffer| buffer.0.pd != pd) {
             let error = Error::invalid(verb, "a buffer belongs to another protection domain");
-            return Err(Refused::new(error, Some(self)));
+            return Err(Refused::new(error, self));
         }
         let mut list = [Sge::default(); MAX_SGES];
         list.iter_mut()
             .zip(self.segments())
             .for_each(|(sge, buffer)| *sge = buffer.sge(extent));
         stage(&list[..count], Some(self))
+            .map_err(|Refused { error, value }| Refused::new(error, value.expect("it was lent")))
     }
 
     /// Sets the lengths along the chain to what a receive of `length` bytes filled.
     /// Returns whether that fits.
     #[inline(always)]
     pub(super) fn note_received(&mut self, mut length: u32) -> bool {
-        let mut next = Some(self);
-        while let Some(Buffer(segment)) = next {
+        let mut segment = &mut *self.0;
+        loop {
             segment.length = length.min(segment.capacity);
             length -= segment.length;
-            next = segment.next.as_mut();
+            match &mut segment.next {
+                Some(next) => segment = &mut next.0,
+                None => return length == 0,
+            }
         }
-        length == 0
     }
 }
 

@@ -132,8 +132,28 @@ impl CompletionQueue {
     /// Each request that is signalled, fails or has a buffer gives one, in order within its queue.
     /// An error means that the adapter wrote a CQE that makes no sense; polling can go on.
     #[inline(always)]
+    #[expect(
+        clippy::redundant_closure,
+        reason = "only a closure can be made to inline"
+    )]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        Ok(self.poller.poll()?.map(Completion::new))
+        if self.poller.ring_comes_first()
+            && let Some(completion) = self.poller.poll_routinely(
+                #[inline(always)]
+                |retired| Completion::new(retired),
+            )
+        {
+            return Ok(Some(completion));
+        }
+        if self.poller.is_idle() {
+            return Ok(None);
+        }
+        // Built here from a value of its own, the result can stay in the caller's registers.
+        let retired = self.poller.poll_thoroughly(true)?;
+        Ok(retired.map(
+            #[inline(always)]
+            |retired| Completion::new(retired),
+        ))
     }
 
     /// The next completion, or `None` if none comes in time.

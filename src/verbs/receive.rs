@@ -32,16 +32,20 @@ impl RecvQueue {
     #[inline(always)]
     pub fn post(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused<Buffer>> {
         let ring = &mut self.ring;
-        buffer.lend(
-            "post_recv",
-            self.pd,
-            Extent::Capacity,
-            #[inline(always)]
-            move |list, loan| {
-                // SAFETY: the list is the buffer's, which the queue keeps until the request retires.
-                unsafe { ring.stage(id, list, loan) }
-            },
-        )?;
+        // SAFETY: the list is the buffer's, which the queue keeps until the request retires.
+        unsafe {
+            let left = buffer.lend_routinely(
+                self.pd,
+                Extent::Capacity,
+                #[inline(always)]
+                |list, loan| ring.stage_routinely(id, list, loan),
+            );
+            if let Some(buffer) = left {
+                buffer.lend("post_recv", self.pd, Extent::Capacity, |list, loan| {
+                    ring.stage(id, list, loan)
+                })?;
+            }
+        }
         self.ring.commit();
         Ok(())
     }
@@ -107,9 +111,23 @@ impl SharedRecvQueue {
     /// As [`RecvQueue::post`].
     #[inline]
     pub fn post(&self, id: u64, buffer: Buffer) -> Result<(), Refused<Buffer>> {
-        // SAFETY: the list is the buffer's, which the shadow queue keeps until the request retires.
-        let post = |list: &[Sge], loan| unsafe { self.post_list(id, list, loan) };
-        buffer.lend("post_srq_recv", self.pd.identity(), Extent::Capacity, post)
+        let (pd, ring) = (self.pd.identity(), &mut *self.srq.ring.lock());
+        // SAFETY: the list is the buffer's, which the queue keeps until the request retires.
+        unsafe {
+            let left = buffer.lend_routinely(
+                pd,
+                Extent::Capacity,
+                #[inline(always)]
+                |list, loan| ring.stage_routinely(id, list, loan),
+            );
+            if let Some(buffer) = left {
+                buffer.lend("post_srq_recv", pd, Extent::Capacity, |list, loan| {
+                    ring.stage(id, list, loan)
+                })?;
+            }
+        }
+        ring.commit();
+        Ok(())
     }
 
     /// As [`RecvQueue::post_raw`].
@@ -119,15 +137,9 @@ impl SharedRecvQueue {
     /// allocated, and nothing may refer to it.
     #[inline]
     pub unsafe fn post_raw(&self, id: u64, list: &[Sge]) -> Result<()> {
-        // SAFETY: passed on to the caller.
-        Ok(unsafe { self.post_list(id, list, None) }?)
-    }
-
-    #[inline(always)]
-    unsafe fn post_list(&self, id: u64, list: &[Sge], loan: Loan) -> Result<(), Refused<Loan>> {
         let mut ring = self.srq.ring.lock();
         // SAFETY: passed on to the caller.
-        unsafe { ring.stage(id, list, loan) }?;
+        unsafe { ring.stage(id, list, None) }?;
         ring.commit();
         Ok(())
     }

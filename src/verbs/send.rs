@@ -36,7 +36,11 @@ impl<K> SendQueue<K> {
         request
             .data
             .stage(request.head, &mut self.ring, self.pd.identity())?;
-        self.ring.commit();
+        if D::INLINE {
+            self.ring.commit()
+        } else {
+            self.ring.commit_by_doorbell()
+        }
         Ok(())
     }
 
@@ -50,7 +54,7 @@ impl<K> SendQueue<K> {
     pub unsafe fn post_raw(&mut self, request: Request<K, &[Sge]>) -> Result<()> {
         // SAFETY: passed on to the caller.
         unsafe { self.ring.stage(request.head, request.data, None) }?;
-        self.ring.commit();
+        self.ring.commit_by_doorbell();
         Ok(())
     }
 
@@ -118,22 +122,30 @@ impl<K> Drop for Batch<'_, K> {
 
 /// How each kind of [`Data`] gets into the ring.
 pub trait Stage: Sized {
+    const INLINE: bool = true;
+
     fn stage(self, head: Head, ring: &mut SendRing<Loan>, pd: usize) -> Result<(), Refused<Self>>;
 }
 
 impl Stage for Buffer {
+    const INLINE: bool = false;
+
     #[inline(always)]
     fn stage(self, head: Head, ring: &mut SendRing<Loan>, pd: usize) -> Result<(), Refused<Self>> {
-        self.lend(
-            "post_send",
-            pd,
-            Extent::Length,
-            #[inline(always)]
-            move |list, loan| {
-                // SAFETY: the list is the buffer's, which the queue keeps until the request retires.
-                unsafe { ring.stage(head, list, loan) }
-            },
-        )
+        // SAFETY: the list is the buffer's, which the queue keeps until the request retires.
+        unsafe {
+            let left = self.lend_routinely(
+                pd,
+                Extent::Length,
+                #[inline(always)]
+                |list, loan| ring.stage_routinely(head, list, loan),
+            );
+            let Some(buffer) = left else { return Ok(()) };
+            let head = head.copy();
+            buffer.lend("post_send", pd, Extent::Length, move |list, loan| {
+                ring.stage(head, list, loan)
+            })
+        }
     }
 }
 

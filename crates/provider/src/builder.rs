@@ -14,7 +14,7 @@ use libc::{c_int, c_void};
 
 use crate::c::*;
 use crate::objects::{Batch, Lacks, Qp, Sending};
-use crate::post::{addressed, lacking, list, wqe_flags};
+use crate::post::{addressed, lacking, list};
 use crate::report::refuse;
 
 const VERB: &str = "ibv_wr";
@@ -108,7 +108,7 @@ impl Sending {
         batch.head = Head {
             id,
             operation,
-            flags: wqe_flags(flags),
+            flags: self.flags.translate(flags),
         };
         batch.lacks = if self.is_ud {
             Lacks::Both

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use bnxt_re::abi::hardware::Cqe;
+use bnxt_re::abi::hardware::{Cqe, wqe_flag};
 use bnxt_re::cq::mailbox::Mailbox;
 use bnxt_re::cq::poller::Poller;
 use bnxt_re::cq::ring::Place;
@@ -188,7 +188,28 @@ pub struct QpState {
 pub struct Sending {
     pub ring: SendRing<()>,
     pub is_ud: bool,
+    pub flags: FlagTable,
     pub batch: Batch,
+}
+
+/// The WQE flags for each combination of verbs' fence, signal and solicit flags.
+pub struct FlagTable([u8; 8]);
+
+impl FlagTable {
+    pub fn new(signal_all: bool) -> Self {
+        Self(std::array::from_fn(|send_flags| {
+            let given = send_flags as u32 | if signal_all { IBV_SEND_SIGNALED } else { 0 };
+            let flag = |theirs, ours| if given & theirs != 0 { ours } else { 0 };
+            flag(IBV_SEND_FENCE, wqe_flag::FENCE)
+                | flag(IBV_SEND_SIGNALED, wqe_flag::SIGNAL)
+                | flag(IBV_SEND_SOLICITED, wqe_flag::SOLICITED)
+        }))
+    }
+
+    #[inline(always)]
+    pub fn translate(&self, send_flags: u32) -> u8 {
+        self.0[send_flags as usize % self.0.len()]
+    }
 }
 
 /// Where the `ibv_wr_*` calls stand.

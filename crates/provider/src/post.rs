@@ -2,7 +2,6 @@
 
 use std::hint::cold_path;
 
-use bnxt_re::abi::hardware::wqe_flag;
 use bnxt_re::queue::lock::SpinGuard;
 use bnxt_re::queue::recv::RecvRing;
 use bnxt_re::queue::send::Head;
@@ -17,39 +16,6 @@ use crate::objects::{Ah, Qp, Sending, Srq, verbs_qp};
 use crate::report::refuse;
 
 const VERB: &str = "post_send";
-
-/// The WQE flags for verbs' send flags.
-#[inline(always)]
-pub fn wqe_flags(send_flags: u32) -> u8 {
-    const fn translate(flags: u32) -> u8 {
-        let fence = if flags & IBV_SEND_FENCE != 0 {
-            wqe_flag::FENCE
-        } else {
-            0
-        };
-        let signal = if flags & IBV_SEND_SIGNALED != 0 {
-            wqe_flag::SIGNAL
-        } else {
-            0
-        };
-        fence
-            | signal
-            | if flags & IBV_SEND_SOLICITED != 0 {
-                wqe_flag::SOLICITED
-            } else {
-                0
-            }
-    }
-    const TABLE: [u8; 8] = {
-        let (mut table, mut flags) = ([0; 8], 0);
-        while flags < table.len() {
-            table[flags] = translate(flags as u32);
-            flags += 1;
-        }
-        table
-    };
-    TABLE[send_flags as usize % TABLE.len()]
-}
 
 /// A list from C, where an empty one may be null. No entry is read until the count is checked.
 #[inline(always)]
@@ -79,18 +45,6 @@ pub unsafe fn addressed(
 }
 
 impl ibv_send_wr {
-    #[inline(always)]
-    unsafe fn head(wr: *const Self, operation: Operation) -> Head {
-        // SAFETY: these fields are always set.
-        unsafe {
-            Head {
-                id: (*wr).wr_id,
-                operation,
-                flags: wqe_flags((*wr).send_flags),
-            }
-        }
-    }
-
     /// The member of the union `wr` at this offset.
     #[inline(always)]
     unsafe fn member<T>(wr: *const Self, offset: usize) -> T {
@@ -208,7 +162,7 @@ impl Poster for Sending {
     unsafe fn stage(&mut self, wr: *const ibv_send_wr) -> Result<()> {
         // SAFETY: the request is whole.
         unsafe {
-            let head = ibv_send_wr::head(wr, ibv_send_wr::operation(wr, self.is_ud)?);
+            let head = self.head(wr, ibv_send_wr::operation(wr, self.is_ud)?);
             let count = (*wr).num_sge as usize;
             check_sge_count(count, self.ring.limits().sges).map_err(|fault| fault.in_verb(VERB))?;
             Ok(match (
@@ -230,10 +184,22 @@ impl Poster for Sending {
 
 impl Sending {
     #[inline(always)]
+    unsafe fn head(&self, wr: *const ibv_send_wr, operation: Operation) -> Head {
+        // SAFETY: these fields are always set.
+        unsafe {
+            Head {
+                id: (*wr).wr_id,
+                operation,
+                flags: self.flags.translate((*wr).send_flags),
+            }
+        }
+    }
+
+    #[inline(always)]
     unsafe fn stage_one_sge(&mut self, wr: *const ibv_send_wr, operation: Operation) -> bool {
         // SAFETY: the request is whole, and has one SGE.
         unsafe {
-            let (head, sges) = (ibv_send_wr::head(wr, operation), [*(*wr).sg_list]);
+            let (head, sges) = (self.head(wr, operation), [*(*wr).sg_list]);
             match (*wr).send_flags & IBV_SEND_INLINE {
                 0 => self.ring.stage_routinely(head, sges.as_slice(), ()).is_ok(),
                 _ => self.ring.stage_routinely(head, &Inline(&sges), ()).is_ok(),

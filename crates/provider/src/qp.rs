@@ -10,7 +10,7 @@ use crate::builder;
 use crate::c::private::VERBS_QP_EX;
 use crate::c::*;
 use crate::context::{Context, await_acknowledgements, user_handle};
-use crate::objects::{Batch, Cq, Pd, Qp, QpState, QueueLock, Sending, Srq, verbs_qp};
+use crate::objects::{Batch, Cq, FlagTable, Pd, Qp, QpState, QueueLock, Sending, Srq, verbs_qp};
 use crate::report::{only_known, pointer, status};
 
 const VERB: &str = "create_qp";
@@ -102,6 +102,7 @@ unsafe fn create(
     let sending = Sending {
         batch: Batch::new(send.mark()),
         ring: send,
+        flags: FlagTable::new(signal_all),
         is_ud: qp_type == QpType::Ud,
     };
     let state = QpState {

@@ -33,9 +33,10 @@ fn bad_cqe(cqe: &Cqe, fault: std::fmt::Arguments<'_>) -> Error {
 }
 
 impl<T: Held> Poller<T> {
-    /// As [`poll`](Self::poll), for any state of affairs.
+    /// The next request that is signalled, has failed or holds something, in any state of affairs.
     ///
-    /// Unless the caller `takes_errors`, a bad CQE stays in the ring and this returns nothing.
+    /// An error means a CQE that makes no sense. That CQE is dropped, and polling can go on. Unless
+    /// the caller `takes_errors`, it stays in the ring instead, and this returns nothing.
     #[cold]
     #[inline(never)]
     pub fn poll_thoroughly(&mut self, takes_errors: bool) -> Result<Option<Retired<T>>> {

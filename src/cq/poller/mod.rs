@@ -18,7 +18,6 @@ use super::mailbox::{Mailbox, attention};
 use super::retired::Retired;
 use super::ring::{CqRing, Place};
 use crate::abi::hardware::{Cqe, DoorbellType, cqe_type};
-use crate::error::Result;
 use crate::kernel::pages::TogglePage;
 use crate::queue::doorbell::DoorbellPage;
 use crate::queue::shadow::Held;
@@ -97,23 +96,6 @@ impl<T: Held> Poller<T> {
             kind,
             self.toggle_page.as_ref().map_or(0, TogglePage::toggle),
         );
-    }
-
-    /// The next request that is signalled, has failed or holds something.
-    ///
-    /// An error means a CQE that makes no sense. That CQE is dropped, and polling can go on.
-    #[inline(always)]
-    pub fn poll(&mut self) -> Result<Option<Retired<T>>> {
-        if self.ring_comes_first()
-            && let Some(retired) = self.poll_routinely(|retired| retired)
-        {
-            return Ok(Some(retired));
-        }
-        if self.is_idle() {
-            Ok(None)
-        } else {
-            self.poll_thoroughly(true)
-        }
     }
 
     /// Whether [`poll_routinely`](Self::poll_routinely) may be used.

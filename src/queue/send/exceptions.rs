@@ -53,27 +53,15 @@ impl<T: Held> SendRing<T> {
             Ok(measured) => measured,
             Err(error) => return Err(Refused::new(error, held)),
         };
-        let forced = self.force_signal(head.flags);
+        let with_signal = Head {
+            flags: head.flags | self.force_signal(head.flags),
+            ..*head
+        };
         let mut wqe = [Slot::default(); MAX_WQE_SLOTS];
         // SAFETY: any WQE fits, and `admit` has taken credit.
         unsafe {
-            let flags = self.build(
-                wqe.as_mut_ptr(),
-                &Head {
-                    flags: head.flags | forced,
-                    ..*head
-                },
-                measured,
-                payload,
-            );
-            self.enter(
-                Head {
-                    flags: flags & !forced,
-                    ..*head
-                },
-                measured,
-                held,
-            );
+            self.build(wqe.as_mut_ptr(), with_signal, measured, payload);
+            self.enter(self.shape, self.cursor, *head, measured.length, held);
         }
         self.place(&wqe[..measured.slots as usize]);
         Ok(())
@@ -134,7 +122,7 @@ impl<T: Held> SendRing<T> {
             },
             shadow,
         ) = (&self.duties, &self.shadow);
-        let is_signaled = |flags: u8| (flags | self.standing_flags) & wqe_flag::SIGNAL != 0;
+        let is_signaled = |flags: u8| flags & wqe_flag::SIGNAL != 0;
         let mut outstanding = (1..shadow.depth()).map(|age| shadow.position().wrapping_sub(age));
         let stuck = *signal_when_full
             && !is_signaled(flags)
@@ -148,35 +136,28 @@ impl<T: Held> SendRing<T> {
         wqe_flag::SIGNAL
     }
 
-    /// The slot that many after `slot`, across the ring's end if need be.
-    fn slot_after(&self, slot: u32, count: u32) -> u32 {
-        if slot + count < self.slots {
-            slot + count
-        } else {
-            slot + count - self.slots
-        }
+    /// The `count`th slot of the WQE at `index`, across the ring's end if need be.
+    fn slot_of(&self, index: u32, count: u32) -> *mut Slot {
+        let (slot, slots) = (
+            self.shape.slot(index) + count,
+            self.shape.slot(self.entries),
+        );
+        self.ring
+            .wrapping_add(if slot < slots { slot } else { slot - slots } as usize)
     }
 
     /// Copies a WQE to the cursor, and moves that on.
     fn place(&mut self, wqe: &[Slot]) {
+        let (index, stride) = (self.cursor.index(), self.shape.stride(wqe.len() as u32));
         for (count, slot) in (0..).zip(wqe) {
             // SAFETY: the slot is inside the ring, and the request has credit.
-            unsafe {
-                self.ring
-                    .add(self.slot_after(self.cursor.slot, count) as usize)
-                    .write(*slot)
-            };
+            unsafe { self.slot_of(index, count).write(*slot) };
         }
-        let (slots, entries) = self.stride(wqe.len() as u32);
-        let next = self.slot_after(self.cursor.slot, slots);
-        if next < self.cursor.slot {
-            // A static ring's WQEs end with it, so only a variable one's index can be above 0.
+        self.cursor.doorbell += u64::from(stride);
+        if index + stride >= self.entries {
             self.cursor.doorbell =
-                (self.cursor.doorbell & !DOORBELL_INDEX ^ DOORBELL_EPOCH) | u64::from(next);
-        } else {
-            self.cursor.doorbell += u64::from(entries);
+                (self.cursor.doorbell - u64::from(self.entries)) ^ DOORBELL_EPOCH;
         }
-        self.cursor.slot = next;
     }
 
     /// A push announces the WQEs before it too, so a doorbell is needed only for those after.
@@ -190,18 +171,14 @@ impl<T: Held> SendRing<T> {
         self.shadow.publish();
         barrier::wqes_before_doorbell();
         let index_at = |position| match position == end {
-            true => (self.cursor.doorbell & DOORBELL_INDEX) as u32,
+            true => self.cursor.index(),
             false => self.shadow.record(position).start.into(),
         };
         let mut announced = true;
         while position != end {
-            let (index, (slots_per_entry, _)) = (index_at(position), self.stride(1));
+            let index = index_at(position);
             // SAFETY: the slot is inside the ring, which the device only reads.
-            let read = |count| unsafe {
-                self.ring
-                    .add(self.slot_after(index * slots_per_entry, count) as usize)
-                    .read()
-            };
+            let read = |count| unsafe { self.slot_of(index, count).read() };
             position = position.wrapping_add(1);
             let pushable = Pusher::takes(read(0)[0] as u32);
             if let Some(used) = pushable {
@@ -238,7 +215,6 @@ impl<T: Held> SendRing<T> {
     /// The epoch and the MSN counter carry on, as they do in the kernel driver.
     pub fn rewind(&mut self) {
         self.shadow.publish();
-        self.cursor.slot = 0;
         self.cursor.doorbell &= !DOORBELL_INDEX;
         self.close();
     }

@@ -19,7 +19,7 @@ use crate::abi::hardware::{DoorbellType, HEADER_SLOTS, STATIC_SLOTS, Slot, WqeHe
 use crate::error::{Refused, Result};
 use crate::wqe::operation::Operation;
 use crate::wqe::payload::{Fault, Payload, PayloadLimits};
-use crate::wqe::retransmit::{Table, TableEntry, next_psn};
+use crate::wqe::retransmit::{Psns, TableFormat};
 use exceptions::Duties;
 
 const ATOMIC_BYTES: u32 = 8;
@@ -36,7 +36,7 @@ pub struct Head {
 impl Head {
     /// A copy made field by field, which the compiler can put off until it is needed.
     #[inline(always)]
-    fn copy(&self) -> Self {
+    pub fn copy(&self) -> Self {
         Self {
             id: self.id,
             operation: self.operation,
@@ -58,8 +58,52 @@ struct Measured {
 struct Cursor {
     /// The value of the doorbell that announces everything before it.
     doorbell: u64,
-    slot: u32,
     psn: u32,
+}
+
+impl Cursor {
+    /// A ring has at most 65,536 entries.
+    #[inline(always)]
+    fn index(self) -> u32 {
+        (self.doorbell as u16).into()
+    }
+}
+
+bitflags::bitflags! {
+    /// The WQE mode and the table format. As bits they compile to plain branches, where a `match`
+    /// would jump through a table.
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    struct Shape: u8 {
+        const VARIABLE = 1;
+        const MSN = 2;
+        const LONG_PSN = 4;
+        const SHORT_PSN = 8;
+    }
+}
+
+impl Shape {
+    const RC_ON_P7: Self = Self::VARIABLE.union(Self::MSN);
+    const RC_ON_P5: Self = Self::LONG_PSN;
+
+    /// The slot at which the entry with this index starts.
+    #[inline(always)]
+    fn slot(self, index: u32) -> u32 {
+        if self.contains(Self::VARIABLE) {
+            index
+        } else {
+            index * STATIC_SLOTS
+        }
+    }
+
+    /// How far a WQE of so many slots moves the index.
+    #[inline(always)]
+    fn stride(self, slots: u32) -> u32 {
+        if self.contains(Self::VARIABLE) {
+            slots
+        } else {
+            1
+        }
+    }
 }
 
 /// A place to roll back to.
@@ -81,7 +125,6 @@ pub struct SendParts<T> {
     pub pusher: Option<Pusher>,
     pub atomics: bool,
     pub stalls: bool,
-    pub signal_all: bool,
     pub signal_when_full: bool,
 }
 
@@ -89,14 +132,14 @@ pub struct SendRing<T> {
     cursor: Cursor,
     shadow: Producer<T>,
     ring: *mut Slot,
-    slots: u32,
-    mode: WqeMode,
-    table: Table,
+    /// Where the doorbell's index wraps.
+    entries: u32,
+    shape: Shape,
+    table: *mut u64,
+    msn_mask: u32,
     mtu_shift: u32,
     max_message: u32,
     limits: PayloadLimits,
-    /// Flags that every request gets.
-    standing_flags: u8,
     atomics: bool,
     doorbell: Doorbell,
     pusher: Option<Box<Pusher>>,
@@ -114,27 +157,29 @@ impl<T: Held> SendRing<T> {
     /// The shadow queue must be no deeper than `size.depth`.
     pub unsafe fn new(parts: SendParts<T>) -> Self {
         let SendParts { ring, size, .. } = parts;
+        let (mut shape, msn_mask) = match size.table {
+            TableFormat::None => (Shape::empty(), 0),
+            TableFormat::ShortPsn => (Shape::SHORT_PSN, 0),
+            TableFormat::LongPsn => (Shape::LONG_PSN, 0),
+            TableFormat::Msn { mask } => (Shape::MSN, mask),
+        };
+        shape.set(Shape::VARIABLE, size.mode == WqeMode::Variable);
         Self {
             cursor: Cursor {
                 doorbell: DoorbellType::Send.key(parts.qp_id),
-                slot: 0,
                 psn: 0,
             },
             shadow: parts.shadow,
             ring,
-            slots: size.slots,
-            mode: size.mode,
-            table: Table::new(ring.wrapping_add(size.slots as usize).cast(), size.table),
+            entries: size.entries,
+            shape,
+            table: ring.wrapping_add(size.slots as usize).cast(),
+            msn_mask,
             mtu_shift: 0,
             max_message: 0,
             limits: PayloadLimits {
                 sges: size.sges,
                 inline_bytes: size.inline_bytes,
-            },
-            standing_flags: if parts.signal_all {
-                wqe_flag::SIGNAL
-            } else {
-                0
             },
             atomics: parts.atomics,
             doorbell: parts.doorbell,
@@ -191,18 +236,46 @@ impl<T: Held> SendRing<T> {
             cold_path();
             return Err(held);
         };
-        let (slot, (slots, entries)) = (self.cursor.slot, self.stride(measured.slots));
-        if slot + slots >= self.slots || !self.shadow.has_credit() {
+        // The commonest shapes each get a copy of the code, with no more branches on the shape.
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match self.shape {
+                Shape::RC_ON_P7 => {
+                    self.stage_in_place(Shape::RC_ON_P7, head, measured, payload, held)
+                }
+                Shape::RC_ON_P5 => {
+                    self.stage_in_place(Shape::RC_ON_P5, head, measured, payload, held)
+                }
+                shape => self.stage_in_place(shape, head, measured, payload, held),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn stage_in_place<P: Payload + ?Sized>(
+        &mut self,
+        shape: Shape,
+        head: Head,
+        measured: Measured,
+        payload: &P,
+        held: T,
+    ) -> Result<(), T> {
+        let (cursor, stride) = (self.cursor, shape.stride(measured.slots));
+        if cursor.index() + stride >= self.entries || !self.shadow.has_credit() {
             cold_path();
             return Err(held);
         }
+        self.cursor.doorbell = cursor.doorbell + u64::from(stride);
         // SAFETY: there is credit, and the ring holds the shadow's depth of the largest WQEs.
         unsafe {
-            let flags = self.build(self.ring.add(slot as usize), &head, measured, payload);
-            self.enter(Head { flags, ..head }, measured, held);
+            self.build(
+                self.ring.add(shape.slot(cursor.index()) as usize),
+                head,
+                measured,
+                payload,
+            );
+            self.enter(shape, cursor, head, measured.length, held);
         }
-        self.cursor.slot = slot + slots;
-        self.cursor.doorbell += u64::from(entries);
         Ok(())
     }
 
@@ -249,25 +322,16 @@ impl<T: Held> SendRing<T> {
         }
     }
 
-    /// How far a WQE that uses so many slots moves the cursor: in slots, and as the doorbell counts.
-    #[inline(always)]
-    fn stride(&self, used: u32) -> (u32, u32) {
-        match self.mode {
-            WqeMode::Static => (STATIC_SLOTS, 1),
-            WqeMode::Variable => (used, used),
-        }
-    }
-
-    /// Writes the WQE, and returns its flags. `to` must have room for it.
+    /// Writes the WQE. `to` must have room for it.
     #[inline(always)]
     unsafe fn build<P: Payload + ?Sized>(
         &mut self,
         to: *mut Slot,
-        head: &Head,
+        head: Head,
         measured: Measured,
         payload: &P,
-    ) -> u8 {
-        let mut flags = head.flags | self.standing_flags;
+    ) {
+        let mut flags = head.flags;
         if payload.is_inline() {
             flags |= wqe_flag::INLINE;
             self.wants_push = self.pusher.is_some();
@@ -281,12 +345,11 @@ impl<T: Held> SendRing<T> {
             ));
             payload.write(to.add(HEADER_SLOTS as usize));
         }
-        flags
     }
 
-    /// Enters the WQE at the cursor in the shadow queue and the PSN table. There must be credit.
+    /// Enters the WQE that starts `at` in the shadow queue and the table. There must be credit.
     #[inline(always)]
-    unsafe fn enter(&mut self, head: Head, Measured { length, .. }: Measured, held: T) {
+    unsafe fn enter(&mut self, shape: Shape, at: Cursor, head: Head, length: u32, held: T) {
         let Head {
             id,
             operation: Operation {
@@ -294,45 +357,51 @@ impl<T: Held> SendRing<T> {
             },
             flags,
         } = head;
-        let Cursor {
-            doorbell,
-            slot,
-            psn: first_psn,
-        } = self.cursor;
-        // A ring has at most 65,536 entries.
-        let (start, sequence) = (doorbell as u16, self.shadow.position());
-        // SAFETY: there is credit, and the table is this ring's.
+        let (index, sequence) = (at.index(), self.shadow.position());
+        // SAFETY: there is credit, and the index or the mask keeps an entry inside the table.
         unsafe {
             self.shadow.push(
                 Record {
                     id,
                     length,
-                    start,
+                    start: index as u16,
                     opcode,
                     flags,
                 },
                 held,
             );
-            let next_psn = next_psn(first_psn, length, self.mtu_shift);
-            self.cursor.psn = next_psn;
-            let index = start.into();
-            self.table.write(TableEntry {
-                wqe_type,
-                first_psn,
-                next_psn,
-                sequence,
-                index,
-                slot,
-            });
+            let (psns, slot) = (Psns::new(at.psn, length, self.mtu_shift), shape.slot(index));
+            self.cursor.psn = psns.next;
+            if shape.contains(Shape::MSN) {
+                self.table
+                    .add((sequence & self.msn_mask) as usize)
+                    .write(psns.msn_entry(slot));
+            } else if shape.contains(Shape::LONG_PSN) {
+                self.table
+                    .cast::<[u64; 2]>()
+                    .add(index as usize)
+                    .write(psns.long_entry(wqe_type, slot));
+            } else if shape.contains(Shape::SHORT_PSN) {
+                self.table
+                    .add(index as usize)
+                    .write(psns.short_entry(wqe_type));
+            }
         }
     }
 
-    /// Hands the staged requests to the device, with one doorbell. There must be some.
+    /// Hands the staged requests to the device. There must be some.
     #[inline(always)]
     pub fn commit(&mut self) {
         if self.wants_push {
-            return self.commit_by_push();
+            self.commit_by_push()
+        } else {
+            self.commit_by_doorbell()
         }
+    }
+
+    /// The same, for a caller that knows that none of them is inline.
+    #[inline(always)]
+    pub fn commit_by_doorbell(&mut self) {
         let doorbell = self.cursor.doorbell;
         // The poller must know of a request before its CQE can come.
         self.shadow.publish();

@@ -2,6 +2,7 @@
 #![expect(unsafe_code, reason = "views memory that the device writes")]
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
@@ -21,7 +22,7 @@ const ALIGNMENT: usize = 64;
 ///
 /// Sends, writes and reads use those bytes. A receive offers the whole capacity, and sets the
 /// length to what arrived. Buffers can be chained into a scatter list.
-pub struct Buffer(Box<Segment>);
+pub struct Buffer(ManuallyDrop<Box<Segment>>);
 
 struct Segment {
     start: *mut u8,
@@ -71,7 +72,7 @@ impl ProtectionDomain {
             _region: region.clone(),
         };
         Ok((0..count)
-            .map(|index| Buffer(Box::new(segment(index))))
+            .map(|index| Buffer(ManuallyDrop::new(Box::new(segment(index)))))
             .collect())
     }
 }
@@ -192,7 +193,7 @@ impl Buffer {
     /// Returns whether that fits.
     #[inline(always)]
     pub(super) fn note_received(&mut self, mut length: u32) -> bool {
-        let mut segment = &mut *self.0;
+        let mut segment = &mut **self.0;
         loop {
             segment.length = length.min(segment.capacity);
             length -= segment.length;
@@ -222,12 +223,21 @@ impl DerefMut for Buffer {
     }
 }
 
-impl Drop for Segment {
-    /// A loop, so that a long chain cannot overflow the stack.
+impl Drop for Buffer {
+    /// Passing the pointer on by value lets whatever holds a buffer stay in registers.
+    #[inline(always)]
     fn drop(&mut self) {
-        while let Some(mut next) = self.next.take() {
-            self.next = next.unchain();
-        }
+        // SAFETY: this is its last use.
+        free(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
+}
+
+/// A loop, so that a long chain cannot overflow the stack.
+#[inline(never)]
+#[expect(clippy::boxed_local, reason = "it is to free the box")]
+fn free(mut first: Box<Segment>) {
+    while let Some(mut next) = first.next.take() {
+        first.next = next.unchain();
     }
 }
 

@@ -117,29 +117,29 @@ impl<T: Held> Poller<T> {
     #[inline(always)]
     pub fn poll_routinely<R>(&mut self, deliver: impl FnOnce(Retired<T>) -> R) -> Option<R> {
         let cqe = self.ring.peek()?;
-        let (delivered, spent) = if cqe.is_good(cqe_type::SEND) {
+        if cqe.is_good(cqe_type::SEND) {
             let handle = Handle(cqe.body[0]);
             let link = self
                 .sends
                 .find(handle.send_seat(), handle)
                 .filter(|link| !link.flushing)?;
-            // One CQE may stand for several completions. It stays until the last is out.
             let (request, spent) = link.queue.retire_sends_routinely(cqe.send_index())?;
-            (deliver(Retired::sent(request, link.qp_number)), spent)
+            let qp_number = link.qp_number;
+            // One CQE may stand for several completions. It stays until the last is out.
+            if spent {
+                self.ring.advance();
+            }
+            Some(deliver(Retired::sent(request, qp_number)))
         } else if cqe.is_good(cqe_type::RECEIVE_RC) {
             let (request, qp_number) = self.take_receive(&cqe)?;
-            (deliver(Retired::message(request, qp_number, &cqe)), true)
+            Some(deliver(Retired::message(request, qp_number, &cqe)))
         } else if cqe.is_good(cqe_type::RECEIVE_UD) {
             let (request, qp_number) = self.take_receive(&cqe)?;
-            (deliver(Retired::datagram(request, qp_number, &cqe)), true)
+            Some(deliver(Retired::datagram(request, qp_number, &cqe)))
         } else {
             std::hint::cold_path();
-            return None;
-        };
-        if spent {
-            self.ring.advance();
+            None
         }
-        Some(delivered)
     }
 
     #[inline(always)]
@@ -149,6 +149,8 @@ impl<T: Held> Poller<T> {
             .receives
             .find(handle.recv_seat(), handle)
             .filter(|link| !link.flushing)?;
-        Some((link.queue.take(cqe.tag())?, link.qp_number))
+        let taken = (link.queue.take(cqe.tag())?, link.qp_number);
+        self.ring.advance();
+        Some(taken)
     }
 }

@@ -14,6 +14,16 @@ pub struct DoorbellPage {
     pub callback: Option<Box<dyn DoorbellCallback>>,
 }
 
+impl DoorbellPage {
+    /// Lets a software adapter work on this thread. Returns whether there is one.
+    pub fn idle(&self) -> bool {
+        self.callback
+            .as_ref()
+            .inspect(|adapter| adapter.idle())
+            .is_some()
+    }
+}
+
 /// One queue's use of the doorbell page.
 pub struct Doorbell {
     register: *mut u64,

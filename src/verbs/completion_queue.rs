@@ -149,7 +149,7 @@ impl CompletionQueue {
             return Ok(None);
         }
         // Built here from a value of its own, the result can stay in the caller's registers.
-        let retired = self.poller.poll_thoroughly(true)?;
+        let retired = self.poller.poll_or_idle()?;
         Ok(retired.map(
             #[inline(always)]
             |retired| Completion::new(retired),

@@ -10,7 +10,7 @@ use libc::c_int;
 
 use crate::c::{ibv_comp_channel, ibv_context, ibv_cq_ex, ibv_wc};
 use crate::context::{Context, await_acknowledgements, user_handle};
-use crate::objects::{Cq, CqState, Lookout, PdState, Polling, QueueLock};
+use crate::objects::{Cq, CqState, Lookout, PdState, Polling, QueueLock, Sight};
 use crate::report::{explain, guarded, pointer, status};
 
 pub struct CqOptions<'a> {
@@ -172,12 +172,28 @@ pub unsafe extern "C" fn poll_cq(
     room: c_int,
     completions: *mut ibv_wc,
 ) -> c_int {
-    // SAFETY: the CQ is live.
-    if unsafe { Cq::state(cq) }.lookout.sees_nothing() {
-        return 0;
+    // SAFETY: the CQ is live, and the arguments are passed on as they came.
+    unsafe {
+        match Cq::state(cq).lookout.look() {
+            Sight::Nothing => 0,
+            Sight::Cqe => poll_locked(cq, room, completions),
+            Sight::Unclear => idle_and_poll(cq, room, completions),
+        }
     }
-    // SAFETY: the arguments are the same.
-    unsafe { poll_locked(cq, room, completions) }
+}
+
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn idle_and_poll(
+    cq: *mut ibv_cq_ex,
+    room: c_int,
+    completions: *mut ibv_wc,
+) -> c_int {
+    // SAFETY: as in `poll_cq`.
+    unsafe {
+        Cq::state(cq).lookout.idle();
+        poll_locked(cq, room, completions)
+    }
 }
 
 /// Out of line, so that an empty poll saves no registers.

@@ -6,7 +6,7 @@ use libc::c_int;
 
 use crate::c::*;
 use crate::cq::{CqOptions, create};
-use crate::objects::{Cq, Pd, Polling};
+use crate::objects::{Cq, Pd, Polling, Sight};
 use crate::report::{only_known, pointer};
 
 pub unsafe extern "C" fn create_cq_ex(
@@ -96,8 +96,10 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: Option<&ibv_poll_cq_at
     }
     // SAFETY: the CQ is live. Once locked, it is as after a start that succeeded.
     unsafe {
-        if Cq::state(cq).lookout.sees_nothing() {
-            return libc::ENOENT;
+        match Cq::state(cq).lookout.look() {
+            Sight::Nothing => return libc::ENOENT,
+            Sight::Cqe => {}
+            Sight::Unclear => Cq::state(cq).lookout.idle(),
         }
         std::mem::forget(Cq::state(cq).polling.lock());
         let outcome = next_poll(cq);

@@ -8,6 +8,7 @@ use bnxt_re::cq::mailbox::Mailbox;
 use bnxt_re::cq::poller::Poller;
 use bnxt_re::cq::ring::Place;
 use bnxt_re::kernel::object::Object;
+use bnxt_re::queue::doorbell::DoorbellPage;
 use bnxt_re::queue::lock::{SpinGuard, SpinLock};
 use bnxt_re::queue::memory::Allocator;
 use bnxt_re::queue::recv::RecvRing;
@@ -121,6 +122,7 @@ pub struct Polling {
 pub struct Lookout {
     place: AtomicUsize,
     mailbox: Arc<Mailbox<()>>,
+    doorbells: Arc<DoorbellPage>,
 }
 
 impl Lookout {
@@ -128,6 +130,7 @@ impl Lookout {
         Self {
             place: poller.place().0.into(),
             mailbox: poller.mailbox().clone(),
+            doorbells: poller.doorbells().clone(),
         }
     }
 
@@ -153,16 +156,32 @@ impl Lookout {
     }
 
     #[inline(always)]
-    pub fn sees_nothing(&self) -> bool {
+    pub fn look(&self) -> Sight {
         let place = self.place.load(Ordering::Acquire);
         // SAFETY: a CQ's rings stay mapped as long as it exists.
-        if unsafe { Place(place).is_filled() } || self.mailbox.attention() != 0 {
-            return false;
+        if unsafe { Place(place).is_filled() } {
+            return Sight::Cqe;
         }
         // If the place has changed meanwhile, the ring may have been left in a resize.
         std::sync::atomic::fence(Ordering::Acquire);
-        self.place.load(Ordering::Relaxed) == place
+        match self.mailbox.attention() == 0 && self.place.load(Ordering::Relaxed) == place {
+            true => Sight::Nothing,
+            false => Sight::Unclear,
+        }
     }
+
+    /// Gives a software adapter its turn. That may yield the processor, so it needs no lock.
+    #[cold]
+    pub fn idle(&self) {
+        self.doorbells.idle();
+    }
+}
+
+pub enum Sight {
+    Nothing,
+    Cqe,
+    /// The ring seems empty, but the poller has other things to see to.
+    Unclear,
 }
 
 pub struct SrqState {

@@ -40,7 +40,6 @@ impl<T: Held> Poller<T> {
     #[cold]
     #[inline(never)]
     pub fn poll_thoroughly(&mut self, takes_errors: bool) -> Result<Option<Retired<T>>> {
-        let mut may_idle = true;
         loop {
             if self.mailbox.attention() & attention::MAIL != 0 {
                 self.read_mail();
@@ -60,13 +59,17 @@ impl<T: Held> Poller<T> {
                 continue;
             }
             // The ring was empty after these QPs had stopped, so no CQE of theirs is to come.
-            if let Some(flushed) = self.flush_one() {
-                return Ok(Some(flushed));
-            }
-            match &self.doorbells.callback {
-                Some(adapter) if std::mem::take(&mut may_idle) => adapter.idle(),
-                _ => return Ok(None),
-            }
+            return Ok(self.flush_one());
+        }
+    }
+
+    /// A thorough poll that gives a software adapter its turn before it gives up.
+    #[cold]
+    #[inline(never)]
+    pub fn poll_or_idle(&mut self) -> Result<Option<Retired<T>>> {
+        match self.poll_thoroughly(true)? {
+            None if self.doorbells.idle() => self.poll_thoroughly(true),
+            found => Ok(found),
         }
     }
 

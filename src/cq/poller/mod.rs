@@ -74,6 +74,10 @@ impl<T: Held> Poller<T> {
         &self.mailbox
     }
 
+    pub fn doorbells(&self) -> &Arc<DoorbellPage> {
+        &self.doorbells
+    }
+
     /// How many completions it holds.
     pub fn depth(&self) -> u32 {
         self.ring.size().depth

@@ -106,10 +106,7 @@ impl<T: Held> Poller<T> {
                 return Err(Error::device(VERB, reason));
             }
             if self.ring.peek().is_none() {
-                self.doorbells
-                    .callback
-                    .iter()
-                    .for_each(|adapter| adapter.idle());
+                self.doorbells.idle();
                 std::thread::sleep(Duration::from_micros(50));
             }
             self.carry_waiting();

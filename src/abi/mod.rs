@@ -8,6 +8,7 @@ pub mod capabilities;
 pub mod driver;
 pub mod hardware;
 pub mod ioctl;
+pub mod libibverbs;
 pub mod outcome;
 pub mod qp_state;
 pub mod rdma_cm;

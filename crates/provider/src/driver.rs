@@ -7,6 +7,7 @@ use std::sync::{Once, OnceLock};
 use bnxt_re::abi::capabilities::check_driver_abi;
 use bnxt_re::abi::driver::ABI_VERSION;
 use bnxt_re::abi::ioctl::DRIVER_BNXT_RE;
+use bnxt_re::abi::libibverbs::DECLINING;
 use bnxt_re::abi::uverbs::event;
 use bnxt_re::kernel::linux::Node;
 use bnxt_re::{Error, resource};
@@ -32,9 +33,7 @@ extern "C" fn on_load() {
             None => explain(format_args!(
                 "libibverbs is not loaded, so there is nothing to serve"
             )),
-            Some(Err(why)) => warn(format_args!(
-                "leaving this libibverbs to other providers: {why}"
-            )),
+            Some(Err(why)) => warn(format_args!("{DECLINING}: {why}")),
             Some(Ok(library)) => register(LIBIBVERBS.get_or_init(|| library)),
         }
         Ok(())

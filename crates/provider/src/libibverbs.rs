@@ -7,12 +7,11 @@ use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use bnxt_re::abi::libibverbs::PRIVATE_ABIS;
 use libc::{c_int, c_void};
 
 use crate::c::private::{VERBS_QP_EX, verbs_device_ops};
 use crate::c::{Function, ibv_context, ibv_context_ops, ibv_device, ibv_qp_ex};
-
-const PRIVATE_ABIS: [u32; 5] = [34, 57, 59, 64, 65];
 
 /// `verbs_context_ops`, which is in alphabetical order. A number after a name is the size that
 /// the table had when that name was added.

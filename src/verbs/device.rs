@@ -29,6 +29,11 @@ impl Device {
             .collect())
     }
 
+    #[doc(hidden)]
+    pub fn from_sysfs(device: SysfsDevice) -> Self {
+        Self(device)
+    }
+
     /// Its name, such as `bnxt_re0`.
     pub fn name(&self) -> &str {
         &self.0.name

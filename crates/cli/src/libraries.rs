@@ -6,11 +6,10 @@ use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, bail};
+use bnxt_re::abi::libibverbs::PRIVATE_ABIS;
 
 const SHIM: &str = "libbnxt_re_preload";
 const PROVIDER: &str = "libbnxt_re_rs";
-/// libibverbs loads a provider as `NAME-rdmavN.so`, where N is its private ABI.
-const PRIVATE_ABIS: [u32; 5] = [34, 57, 59, 64, 65];
 /// Relative to the command's directory: as cargo builds them, and as they are installed.
 const PLACES: [&str; 3] = [".", "../lib/bnxt-re", "../lib"];
 /// These separate the entries of `LD_PRELOAD` and `RDMAV_DRIVERS`, and cannot be escaped.
@@ -24,11 +23,21 @@ pub fn shim(private: &Path) -> Result<PathBuf> {
 
 /// The provider's entry for `RDMAV_DRIVERS`. Links that it needs go in `private`.
 pub fn provider(private: &Path) -> Result<PathBuf> {
-    loadable(
-        PROVIDER,
-        &PRIVATE_ABIS.map(|abi| format!("-rdmav{abi}.so")),
-        private,
-    )
+    loadable(PROVIDER, &provider_suffixes(), private)
+}
+
+/// The provider's entry for `RDMAV_DRIVERS`, if it has been installed with its links.
+pub fn installed_provider() -> Option<PathBuf> {
+    in_place(&provider_file().ok()?, PROVIDER, &provider_suffixes())
+}
+
+/// The provider's shared object.
+pub fn provider_file() -> Result<PathBuf> {
+    find(PROVIDER)
+}
+
+fn provider_suffixes() -> [String; PRIVATE_ABIS.len()] {
+    PRIVATE_ABIS.map(|abi| format!("-rdmav{abi}.so"))
 }
 
 fn find(name: &str) -> Result<PathBuf> {
@@ -42,7 +51,7 @@ fn find(name: &str) -> Result<PathBuf> {
         Some(place) => Ok(place.join(file)),
         None => bail!(
             "{file} is neither in {} nor in ../lib/bnxt-re from there. `cargo install` leaves \
-             libraries out: build them with `cargo build --release --workspace`",
+             libraries out: run `make install` in the source tree, or install the .deb",
             home.display()
         ),
     }
@@ -51,9 +60,8 @@ fn find(name: &str) -> Result<PathBuf> {
 /// A path that names the library once any of `suffixes` is appended.
 fn loadable(name: &str, suffixes: &[String], private: &Path) -> Result<PathBuf> {
     let library = find(name)?;
-    let exists = |suffix| library.with_file_name(format!("{name}{suffix}")).exists();
-    if suffixes.iter().all(exists) && !has_separator(&library) {
-        return Ok(library.with_file_name(name));
+    if let Some(stem) = in_place(&library, name, suffixes) {
+        return Ok(stem);
     }
     // Each build has its own links, so that several can run at once.
     let mut hasher = DefaultHasher::new();
@@ -75,6 +83,12 @@ fn loadable(name: &str, suffixes: &[String], private: &Path) -> Result<PathBuf> 
         }
     }
     Ok(links.join(name))
+}
+
+/// As [`loadable`], if the library's own directory will do.
+fn in_place(library: &Path, name: &str, suffixes: &[String]) -> Option<PathBuf> {
+    let exists = |suffix| library.with_file_name(format!("{name}{suffix}")).exists();
+    (suffixes.iter().all(exists) && !has_separator(library)).then(|| library.with_file_name(name))
 }
 
 fn has_separator(path: &Path) -> bool {

@@ -1,7 +1,10 @@
 //! The `bnxt-re` command.
 
+mod doctor;
 mod libraries;
 mod run;
+mod selftest;
+mod survey;
 
 use std::process::ExitCode;
 
@@ -15,11 +18,18 @@ const FAILED: u8 = 125;
 #[command(name = "bnxt-re", version)]
 enum Command {
     Run(run::Arguments),
+    Doctor(doctor::Arguments),
+    Selftest(selftest::Arguments),
+    #[command(name = doctor::probe::COMMAND, hide = true)]
+    Probe(doctor::probe::Arguments),
 }
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Run(arguments) => run::run(arguments),
+        Command::Doctor(arguments) => doctor::run(arguments),
+        Command::Selftest(arguments) => selftest::run(arguments),
+        Command::Probe(arguments) => doctor::probe::run(arguments),
     };
     result.unwrap_or_else(|error| {
         eprintln!("bnxt-re: {error:#}");

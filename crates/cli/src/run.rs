@@ -62,7 +62,7 @@ enum Provider {
     Stock,
 }
 
-fn chip() -> impl TypedValueParser<Value = Profile> {
+pub fn chip() -> impl TypedValueParser<Value = Profile> {
     PossibleValuesParser::new(Profile::ALL.iter().map(|profile| profile.name()))
         .try_map(|name| Profile::from_name(&name).ok_or("no such chip"))
 }

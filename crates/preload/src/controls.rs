@@ -37,10 +37,14 @@ pub fn apply(adapter: &Adapter, name: &str, argument: u32) -> io::Result<usize> 
         "fail_step" if argument == 0 => _ = controls.cancel_failure(),
         "fail_step" => controls.fail_nth_call(argument.into(), libc::ENOMEM),
         "fill_fifo" => controls.set_fifo_occupancy(argument)?,
+        "link_local_gid" => controls.keep_only_link_local_gid(),
         "lose_packet" => controls.drop_nth_packet(argument.into()),
         "next_qp" => controls.set_next_qp_number(argument),
         "omit_cut_off" => controls.withhold_cut_off_cqes(argument != 0),
         "omit_terminal" => controls.withhold_terminal_cqes(argument != 0),
+        "port_up" => controls.set_port_up(argument != 0),
+        "refuse_open" => controls.refuse_open(Some(argument as c_int)),
+        "remove_device" => controls.remove_device(),
         "trace" => {
             controls.observe(move |traced| write_line(argument as c_int, &describe(&traced)))
         }

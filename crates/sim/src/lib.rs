@@ -37,5 +37,7 @@ pub use controls::{Controls, Side, Trace};
 pub use environment::Environment;
 #[doc(hidden)]
 pub use log::Traced;
+#[doc(hidden)]
+pub use model::DESCRIPTION;
 pub use profile::Profile;
 pub use violation::{Violation, ViolationKind};

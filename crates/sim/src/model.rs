@@ -18,6 +18,8 @@ pub enum Linux {
 }
 
 pub const DEVICE_NAME: &str = "bnxt_re0";
+/// Its `hca_type` in sysfs, which tells it from hardware.
+pub const DESCRIPTION: &str = "Broadcom NetXtreme-C/E RoCE Driver HCA (software adapter)";
 pub const PORT: u8 = 1;
 /// The code of the port's MTU.
 pub const MTU_4096: u8 = 5;

@@ -7,13 +7,12 @@ use std::net::Ipv6Addr;
 use bnxt_re::abi::{rdma_cm, uverbs};
 
 use super::{Driver, EINVAL, ENOENT, Result};
-use crate::model::{DEVICE_NAME, FIRMWARE, GID_TABLE_LENGTH, GUID, PORT, VENDOR};
+use crate::model::{DESCRIPTION, DEVICE_NAME, FIRMWARE, GID_TABLE_LENGTH, GUID, PORT, VENDOR};
 
 /// The device's node in `/dev/infiniband`.
 pub const NODE: &str = "uverbs0";
 const DEVICE_NUMBER: &str = "231:192";
 const RDMA_CM_NUMBER: &str = "10:58";
-const DESCRIPTION: &str = "Broadcom NetXtreme-C/E RoCE Driver HCA (software adapter)";
 
 /// The contents of each file, by path.
 #[derive(Default)]

@@ -1,0 +1,147 @@
+//! What C programs get: the library, and the provider that it picks for each adapter.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::{env, fmt};
+
+use anyhow::{Context, Result};
+use bnxt_re::abi::libibverbs::DECLINING;
+use serde::Serialize;
+
+use super::probe::{self, Answer, Pick};
+use crate::libraries;
+use crate::survey::{Adapter, Finding, Findings, row};
+
+#[derive(Serialize)]
+pub struct Libibverbs {
+    file: PathBuf,
+    /// What it and its providers said on standard error.
+    messages: Vec<String>,
+    #[serde(skip)]
+    picks: Vec<Pick>,
+    /// Why our provider does not serve it.
+    #[serde(skip)]
+    declined: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Provider {
+    /// As `run --provider` names them, or `other`.
+    kind: &'static str,
+    file: PathBuf,
+}
+
+impl Libibverbs {
+    /// Loads it in a child with this environment, as any program started from here would.
+    pub fn ask(adapters: &[Adapter], findings: &mut Findings) -> Option<Self> {
+        let library = Self::load(adapters).map_err(|why| findings.add(why)).ok()?;
+        if let Some(why) = &library.declined {
+            findings.add(Finding::warning(
+                "unknown-libibverbs",
+                format!("this project's provider does not know this libibverbs: {why}"),
+                "use a newer bnxt-re, or rdma-core 36 to 65; the Rust library needs neither",
+            ));
+        }
+        Some(library)
+    }
+
+    fn load(adapters: &[Adapter]) -> Result<Self, Finding> {
+        let (answer, mut messages) = run_probe(adapters).map_err(|error| {
+            let remedy = "check RDMAV_DRIVERS, LD_PRELOAD, LD_LIBRARY_PATH and /etc/libibverbs.d";
+            Finding::error("broken-libibverbs", format!("{error:#}"), remedy)
+        })?;
+        let declined = messages.extract_if(.., |line| line.contains(DECLINING));
+        let declined = (declined.last())
+            .and_then(|line| Some(line.split_once(&format!("{DECLINING}: "))?.1.to_owned()));
+        match answer {
+            Answer::Loaded { file, picks } => Ok(Self {
+                file,
+                messages,
+                picks,
+                declined,
+            }),
+            Answer::NotLoaded(why) => Err(Finding::warning(
+                "no-libibverbs",
+                format!("C programs cannot use RDMA: {why}"),
+                "install libibverbs1 (Debian) or libibverbs (Fedora); the Rust library needs none",
+            )),
+        }
+    }
+
+    /// The provider that it has picked for `adapter`, whose findings get what is wrong with that.
+    pub fn provider_of(&self, adapter: &mut Adapter) -> Option<Provider> {
+        let pick = self.picks.iter().find(|pick| pick.device == adapter.name);
+        // A fault that is already named would only be named again.
+        if adapter.context.is_some() {
+            adapter.findings.0.extend(self.judge(pick));
+        }
+        pick.map(Provider::from)
+    }
+
+    fn judge(&self, pick: Option<&Pick>) -> Option<Finding> {
+        let Some(pick) = pick else {
+            let remedy = match self.declined {
+                Some(_) => "install this libibverbs' own providers".to_owned(),
+                None => format!("install ibverbs-providers, or {}", how_to_opt_in()),
+            };
+            let problem = "libibverbs has no provider for it, so C programs do not see it";
+            return Some(Finding::error("no-provider", problem, remedy));
+        };
+        if let Some(error) = &pick.open_error {
+            let problem = format!("the provider {} cannot open it: {error}", pick.name);
+            let remedy = "try another provider, or set BNXT_RE_LOG=1 to hear from this project's";
+            return Some(Finding::error("provider-fails", problem, remedy));
+        }
+        let could_switch = Provider::from(pick).kind != "rust" && self.declined.is_none();
+        let problem = "C programs do not use this project's provider";
+        could_switch.then(|| Finding::note("not-opted-in", problem, how_to_opt_in()))
+    }
+}
+
+/// The probe's answer, and the lines of its standard error.
+fn run_probe(adapters: &[Adapter]) -> Result<(Answer, Vec<String>)> {
+    let output = Command::new(env::current_exe()?)
+        .args([probe::COMMAND, "--"])
+        .args(adapters.iter().map(|adapter| &adapter.name))
+        .output()
+        .context("cannot start the process that asks libibverbs")?;
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+    let answer = serde_json::from_str(stdout.lines().last().unwrap_or_default()).ok();
+    let answer = answer.with_context(|| {
+        let (status, said) = (output.status, stderr.trim());
+        format!("listing devices through libibverbs ended with {status}. {said}")
+    })?;
+    Ok((answer, stderr.lines().map(str::to_owned).collect()))
+}
+
+fn how_to_opt_in() -> String {
+    match libraries::installed_provider() {
+        Some(provider) => format!("set RDMAV_DRIVERS={}", provider.display()),
+        None => "run `make install` in the source tree, then set RDMAV_DRIVERS".to_owned(),
+    }
+}
+
+impl From<&Pick> for Provider {
+    fn from(pick: &Pick) -> Self {
+        let kind = match pick.name.as_str() {
+            "bnxt_re_rs" => "rust",
+            "bnxt_re" => "stock",
+            _ => "other",
+        };
+        let file = pick.file.clone();
+        Self { kind, file }
+    }
+}
+
+impl fmt::Display for Libibverbs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        row(f, "libibverbs", self.file.display())?;
+        self.messages.iter().try_for_each(|line| row(f, "", line))
+    }
+}
+
+impl fmt::Display for Provider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.kind, self.file.display())
+    }
+}

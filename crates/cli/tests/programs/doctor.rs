@@ -1,0 +1,251 @@
+//! `bnxt-re doctor`, with the adapter or the machine in each state that it explains.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use bnxt_re::abi::libibverbs::PRIVATE_ABIS;
+use serde_json::{Value, json};
+
+use crate::harness::{Provider, Running, Sandbox, Setup};
+
+const DOCTOR: &str = "./bnxt-re doctor --json";
+
+/// Runs `script` under `bnxt-re run`. Gives its exit status and the JSON that it prints.
+pub fn report(sandbox: &Sandbox, setup: Setup, script: &str) -> (i32, Value) {
+    let outcome = Running::start(sandbox.command(setup, "-- sh -c").arg(script)).finish();
+    let json: Value = serde_json::from_str(&outcome.output).unwrap_or_else(|_| panic!("{outcome}"));
+    assert_eq!(json["format_version"], 1);
+    (outcome.status.code().unwrap(), json)
+}
+
+fn doctor(sandbox: &Sandbox, prefix: &str) -> (i32, Value) {
+    report(sandbox, Setup::DEFAULT, &format!("{prefix} {DOCTOR}"))
+}
+
+fn doctor_with(controls: &str) -> (i32, Value) {
+    doctor(
+        &Sandbox::new(),
+        &format!("BNXT_RE_TEST_CONTROLS={controls}"),
+    )
+}
+
+/// Each as `severity code`, less the one that depends on the test's own memlock limit.
+fn findings(of: &Value) -> Vec<String> {
+    let all = of["findings"].as_array().unwrap().iter();
+    all.filter(|finding| finding["code"] != "low-memlock")
+        .map(|finding| format!("{} {}", text(&finding["severity"]), text(&finding["code"])))
+        .collect()
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap()
+}
+
+#[test]
+fn a_healthy_adapter_is_described_with_the_provider_that_is_picked() {
+    let sandbox = Sandbox::new();
+    for setup in Setup::matrix() {
+        let (status, json) = report(&sandbox, setup, DOCTOR);
+        let adapter = &json["adapters"][0];
+        let mode = if setup.chip == "p7" {
+            "variable"
+        } else {
+            "static"
+        };
+        assert_eq!((status, text(&json["verdict"])), (0, "ok"), "{json}");
+        assert_eq!(adapter["chip"], setup.chip.to_uppercase());
+        assert_eq!(
+            (&adapter["kernel_abi"], text(&adapter["wqe_mode"])),
+            (&json!(1), mode)
+        );
+        assert_eq!(adapter["limits"]["atomics"], setup.chip != "p4");
+        assert_eq!(adapter["port"], json!({"active": true, "mtu": 4096}));
+        assert_eq!(
+            (&adapter["gid"]["index"], &adapter["software"]),
+            (&json!(0), &json!(true))
+        );
+
+        let (kind, file, notes) = match setup.provider.is_stock() {
+            true => ("stock", "/libbnxt_re-rdmav", vec!["note not-opted-in"]),
+            false => ("rust", "/libbnxt_re_rs.so", vec![]),
+        };
+        assert_eq!(adapter["provider"]["kind"], kind);
+        assert!(text(&adapter["provider"]["file"]).contains(file), "{json}");
+        assert_eq!(findings(adapter), notes);
+        assert!(findings(&json).is_empty(), "{json}");
+    }
+}
+
+#[test]
+fn each_fault_of_the_adapter_is_named_once_with_its_remedy() {
+    let cases = [
+        (
+            "refuse_open=2",
+            1,
+            "error no-device-node",
+            "--device /dev/infiniband",
+        ),
+        (
+            "refuse_open=13",
+            1,
+            "error no-permission",
+            "chmod a+rw /dev/infiniband/uverbs0",
+        ),
+        ("refuse_open=5", 1, "error kernel-error", "dmesg"),
+        (
+            "driver_abi=6",
+            1,
+            "error out-of-tree-driver",
+            "Broadcom's libbnxt_re",
+        ),
+        (
+            "driver_abi=8",
+            1,
+            "error out-of-tree-driver",
+            "Broadcom's libbnxt_re",
+        ),
+        (
+            "driver_abi=2",
+            1,
+            "error unknown-kernel-abi",
+            "newer bnxt-re",
+        ),
+        ("port_up=0", 1, "error port-down", "ip link set"),
+        (
+            "link_local_gid",
+            0,
+            "warning link-local-gid",
+            "ip address add",
+        ),
+    ];
+    for (controls, wanted, finding, remedy) in cases {
+        let (status, json) = doctor_with(controls);
+        let adapter = &json["adapters"][0];
+        assert_eq!(
+            (status, findings(adapter)),
+            (wanted, vec![finding.into()]),
+            "{json}"
+        );
+        assert!(
+            text(&adapter["findings"][0]["remedy"]).contains(remedy),
+            "{json}"
+        );
+    }
+}
+
+#[test]
+fn the_provider_is_known_even_if_the_device_cannot_be_opened() {
+    let provider = |controls| doctor_with(controls).1["adapters"][0]["provider"].take();
+    assert_eq!(provider("refuse_open=13")["kind"], "rust");
+    assert_eq!(provider("driver_abi=6"), Value::Null);
+}
+
+#[test]
+fn no_adapter_or_a_wrong_name_has_a_status_of_its_own() {
+    let (status, json) = doctor_with("remove_device");
+    assert_eq!((status, text(&json["verdict"])), (3, "no-adapter"));
+    assert_eq!(json["findings"][0]["severity"], "error");
+
+    let (status, json) = report(&Sandbox::new(), Setup::DEFAULT, &format!("{DOCTOR} mlx5_0"));
+    assert_eq!(
+        (status, text(&json["findings"][0]["remedy"])),
+        (3, "name one of bnxt_re0")
+    );
+}
+
+#[test]
+fn a_low_memlock_limit_is_named_even_for_the_root_of_a_container() {
+    for prefix in [
+        "ulimit -l 64;",
+        "ulimit -l 64; unshare -r env BNXT_RE_DIR=$PWD/inner",
+    ] {
+        let (_, json) = doctor(&Sandbox::new(), prefix);
+        assert_eq!(json["machine"]["memlock_bytes"], 64 * 1024);
+        assert_eq!(json["findings"][0]["code"], "low-memlock");
+    }
+}
+
+#[test]
+fn an_unknown_broken_or_unloadable_libibverbs_is_named() {
+    let sandbox = Sandbox::new();
+    sandbox.import_c_library("future_ibverbs");
+    let library = sandbox.path("libibverbs.so.1");
+    symlink("libfuture_ibverbs.so", &library).unwrap();
+
+    let (status, json) = doctor(&sandbox, "LD_LIBRARY_PATH=$PWD");
+    assert_eq!(
+        (status, findings(&json)),
+        (1, vec!["warning unknown-libibverbs".into()])
+    );
+    assert!(
+        json["findings"].to_string().contains("private ABI"),
+        "{json}"
+    );
+    assert_eq!(findings(&json["adapters"][0]), ["error no-provider"]);
+
+    let (status, json) = doctor(&sandbox, "LD_LIBRARY_PATH=$PWD CRASH=1");
+    assert_eq!(
+        (status, findings(&json)),
+        (1, vec!["error broken-libibverbs".into()])
+    );
+
+    fs::remove_file(&library).unwrap();
+    symlink("/dev/null", &library).unwrap();
+    let (status, json) = doctor(&sandbox, "LD_LIBRARY_PATH=$PWD");
+    assert_eq!(
+        (status, findings(&json)),
+        (0, vec!["warning no-libibverbs".into()])
+    );
+}
+
+/// The steps of docs/install.md, on a copy of the configuration in a mount namespace.
+#[test]
+fn opting_in_for_one_program_or_the_system_and_going_back_each_change_the_pick() {
+    let sandbox = Sandbox::new();
+    for abi in PRIVATE_ABIS {
+        let link = sandbox.path(&format!("libbnxt_re_rs-rdmav{abi}.so"));
+        symlink("libbnxt_re_rs.so", link).unwrap();
+    }
+    let adapter_after = |step: &str| {
+        let script = format!(
+            "mkdir -p etc; echo driver bnxt_re > etc/bnxt_re.driver
+            unshare -rm sh -ec 'mount --bind etc /etc/libibverbs.d
+                unset RDMAV_DRIVERS; export BNXT_RE_DIR=$PWD/inner; {step}; {DOCTOR}'"
+        );
+        report(&sandbox, Provider::Ours.on("p5"), &script).1["adapters"][0].take()
+    };
+    let opt_in = "echo driver $PWD/libbnxt_re_rs >> /etc/libibverbs.d/bnxt_re.driver";
+    let go_back = "sed -i /libbnxt_re_rs/d /etc/libibverbs.d/bnxt_re.driver";
+    for (step, kind) in [
+        ("export RDMAV_DRIVERS=$PWD/libbnxt_re_rs", "rust"),
+        (opt_in, "rust"),
+        (&format!("{opt_in}; export RDMAV_DRIVERS=bnxt_re"), "stock"),
+        (&format!("{opt_in}; {go_back}"), "stock"),
+    ] {
+        assert_eq!(adapter_after(step)["provider"]["kind"], kind, "{step}");
+    }
+    let hint = format!(
+        "set RDMAV_DRIVERS={}",
+        sandbox.path("libbnxt_re_rs").display()
+    );
+    assert_eq!(adapter_after("true")["findings"][0]["remedy"], hint);
+}
+
+#[test]
+fn the_text_has_the_facts_the_remedy_and_the_verdict() {
+    let line = "env BNXT_RE_TEST_CONTROLS=port_up=0 ./bnxt-re doctor";
+    let outcome = Sandbox::new().start(Setup::DEFAULT, line).finish();
+    for words in [
+        "P7",
+        "down, MTU 4096",
+        "rust: ",
+        "error[port-down]",
+        "-> run `ip link set",
+    ] {
+        assert!(outcome.output.contains(words), "{words}: {outcome}");
+    }
+    assert!(
+        outcome.output.ends_with("No adapter is ready.\n"),
+        "{outcome}"
+    );
+}

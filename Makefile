@@ -1,9 +1,17 @@
 CARGO ?= cargo
+PREFIX ?= /usr/local
+CARGO_TARGET_DIR ?= target
+RELEASE = $(CARGO_TARGET_DIR)/release
+export PREFIX DESTDIR
 
 .PHONY: build deps lint test test-all bench-adapter
 
-build:
-	$(CARGO) build --release --workspace
+build: $(RELEASE)/built
+
+# A stamp, so that `sudo make install` after `make` needs no cargo.
+$(RELEASE)/built: Cargo.lock $(shell find Cargo.toml src crates -name '*.rs' -o -name Cargo.toml)
+	$(CARGO) build --release --locked -p bnxt-re-cli -p bnxt-re-preload -p bnxt-re-provider
+	touch $@
 
 deps:
 	scripts/install-deps
@@ -43,3 +51,18 @@ test-arm64:
 test-valgrind: deps
 	scripts/install-deps valgrind
 	$(CARGO) test --workspace --all-features --test programs valgrind -- --ignored
+
+.PHONY: install uninstall deb test-install
+
+install: build
+	scripts/install $(RELEASE)
+
+uninstall:
+	scripts/install --remove
+
+deb: build
+	scripts/deb $(RELEASE) $(CARGO_TARGET_DIR)/deb
+
+# Each way to install and to depend on the last commit, tried with the checkout gone.
+test-install: deps
+	scripts/test-install

@@ -5,7 +5,9 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use bnxt_re::{Access, AsyncEvent, Context, Opcode, QpAttributes, QpState, Rc, Request, Status};
+use bnxt_re::{
+    Access, AsyncEvent, Context, Error, Opcode, QpAttributes, QpState, Rc, Request, Status,
+};
 
 use super::rig::*;
 
@@ -18,6 +20,7 @@ pub const CHECKS: &[Check] = &[
     ("query QP", query),
     ("remote access error", remote_access_error),
     ("flush and reset", flush_and_reset),
+    ("destroy", destroy),
     ("connection manager", connection_manager),
 ];
 
@@ -45,7 +48,7 @@ fn ring_wrap(context: &Context) -> Result<()> {
             } else {
                 request.unsignaled()
             };
-            batch.add(request).map_err(|refused| refused.error)?;
+            batch.add(request).map_err(Error::from)?;
         }
         batch.commit();
         expect("the id", pair.near.complete(Opcode::Send)?.id(), last)?;
@@ -182,6 +185,17 @@ fn flush_and_reset(context: &Context) -> Result<()> {
     }
     pair.connect()?;
     pair.deliver(Request::send(b"again"), b"again").map(drop)
+}
+
+/// Elsewhere objects are dropped, which hides a refusal.
+fn destroy(context: &Context) -> Result<()> {
+    let pd = context.alloc_pd()?;
+    let mut end = End::<Rc>::new(&pd, |it| it)?;
+    end.offer(GREETING.len())?;
+    let outstanding = end.qp.close([&mut end.cq]).map_err(Error::from)?;
+    expect("the number of receives left", outstanding.len(), 1)?;
+    pd.create_srq(1, 1)?.close().map_err(Error::from)?;
+    Ok(pd.expose(GREETING.len(), Access::REMOTE_READ)?.close()?)
 }
 
 fn connection_manager(context: &Context) -> Result<()> {

@@ -7,7 +7,7 @@ use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use bnxt_re::abi::libibverbs::PRIVATE_ABIS;
+use bnxt_re::abi::libibverbs::{PRIVATE_ABIS, release_in_name};
 use libc::{c_int, c_void};
 
 use crate::c::private::{VERBS_QP_EX, verbs_device_ops};
@@ -170,8 +170,7 @@ fn measure_qp(library: *mut c_void) -> Option<usize> {
     })
 }
 
-/// The rdma-core release in the real name of the library that has `address`: 44 for
-/// `libibverbs.so.1.14.44.0`.
+/// The rdma-core release of the library that has `address`.
 fn release_of(address: *mut c_void) -> Option<u32> {
     // SAFETY: zero is a valid `Dl_info`, and on success its file name is a C string.
     let file = unsafe {
@@ -181,5 +180,5 @@ fn release_of(address: *mut c_void) -> Option<u32> {
     let real = Path::new(OsStr::from_bytes(file.to_bytes()))
         .canonicalize()
         .ok()?;
-    real.file_name()?.to_str()?.split('.').nth(4)?.parse().ok()
+    release_in_name(&real)
 }

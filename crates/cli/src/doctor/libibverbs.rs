@@ -5,12 +5,16 @@ use std::process::Command;
 use std::{env, fmt};
 
 use anyhow::{Context, Result};
-use bnxt_re::abi::libibverbs::DECLINING;
+use bnxt_re::Chip;
+use bnxt_re::abi::libibverbs::{DECLINING, release_in_name};
 use serde::Serialize;
 
 use super::probe::{self, Answer, Pick};
 use crate::libraries;
 use crate::survey::{Adapter, Finding, Findings, row};
+
+/// The first rdma-core whose provider knows P7. Older ones take it for a P4.
+const FIRST_WITH_P7: u32 = 50;
 
 #[derive(Serialize)]
 pub struct Libibverbs {
@@ -72,13 +76,13 @@ impl Libibverbs {
     pub fn provider_of(&self, adapter: &mut Adapter) -> Option<Provider> {
         let pick = self.picks.iter().find(|pick| pick.device == adapter.name);
         // A fault that is already named would only be named again.
-        if adapter.context.is_some() {
-            adapter.findings.0.extend(self.judge(pick));
+        if let Some(context) = &adapter.context {
+            adapter.findings.0.extend(self.judge(pick, context.chip()));
         }
         pick.map(Provider::from)
     }
 
-    fn judge(&self, pick: Option<&Pick>) -> Option<Finding> {
+    fn judge(&self, pick: Option<&Pick>, chip: Chip) -> Option<Finding> {
         let Some(pick) = pick else {
             let remedy = match self.declined {
                 Some(_) => "install this libibverbs' own providers".to_owned(),
@@ -92,7 +96,17 @@ impl Libibverbs {
             let remedy = "try another provider, or set BNXT_RE_LOG=1 to hear from this project's";
             return Some(Finding::error("provider-fails", problem, remedy));
         }
-        let could_switch = Provider::from(pick).kind != "rust" && self.declined.is_none();
+        let kind = Provider::from(pick).kind;
+        let too_old = release_in_name(&self.file).filter(|&release| release < FIRST_WITH_P7);
+        if let (Some(release), Chip::P7, "stock") = (too_old, chip, kind) {
+            let problem = format!("the provider of rdma-core {release} does not know this chip");
+            let remedy = format!(
+                "use rdma-core {FIRST_WITH_P7} or later, or {}",
+                how_to_opt_in()
+            );
+            return Some(Finding::warning("old-stock", problem, remedy));
+        }
+        let could_switch = kind != "rust" && self.declined.is_none();
         let problem = "C programs do not use this project's provider";
         could_switch.then(|| Finding::note("not-opted-in", problem, how_to_opt_in()))
     }

@@ -134,6 +134,25 @@ fn each_fault_of_the_adapter_is_named_once_with_its_remedy() {
 }
 
 #[test]
+fn stock_from_before_p7_is_warned_of() {
+    let sandbox = Sandbox::new();
+    let (_, json) = doctor(&sandbox, "");
+    let system = text(&json["libibverbs"]["file"]);
+    // The release is told by the file's name alone, so a renamed copy stands for it.
+    for (release, finding) in [(49, "warning old-stock"), (50, "note not-opted-in")] {
+        let copy = format!("libibverbs.so.1.14.{release}.0");
+        let prefix = format!(
+            "cp {system} {copy}; ln -sf {copy} libibverbs.so.1
+            LD_LIBRARY_PATH=$PWD RDMAV_DRIVERS=bnxt_re"
+        );
+        assert_eq!(
+            findings(&doctor(&sandbox, &prefix).1["adapters"][0]),
+            [finding]
+        );
+    }
+}
+
+#[test]
 fn the_provider_is_known_even_if_the_device_cannot_be_opened() {
     let provider = |controls| doctor_with(controls).1["adapters"][0]["provider"].take();
     assert_eq!(provider("refuse_open=13")["kind"], "rust");

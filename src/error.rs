@@ -13,13 +13,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// The kernel refused.
-    #[error("{verb}: {source}{}", remedy(verb, source))]
+    #[error("{verb}: {answer}{}", remedy(verb, answer))]
     #[non_exhaustive]
     Kernel {
         /// What was asked.
         verb: &'static str,
         /// The kernel's answer.
-        source: io::Error,
+        answer: io::Error,
     },
     /// A number is outside what the device or the queue allows.
     #[error("{verb}: {attribute} is {value}, but {} is {limit}", if value > limit { "the limit" } else { "the minimum" })]
@@ -124,7 +124,7 @@ impl Error {
 
     /// For `map_err`.
     pub fn kernel(verb: &'static str) -> impl Fn(io::Error) -> Self {
-        move |source| Self::Kernel { verb, source }
+        move |answer| Self::Kernel { verb, answer }
     }
 }
 
@@ -132,7 +132,7 @@ impl Error {
     /// The errno that libibverbs would give.
     pub fn errno(&self) -> i32 {
         match self {
-            Self::Kernel { source, .. } => source.raw_os_error().unwrap_or(libc::EIO),
+            Self::Kernel { answer, .. } => answer.raw_os_error().unwrap_or(libc::EIO),
             Self::Limit { .. } | Self::Invalid { .. } => libc::EINVAL,
             Self::QueueFull { .. } => libc::ENOMEM,
             Self::Unsupported { .. } => libc::EOPNOTSUPP,
@@ -149,8 +149,8 @@ impl From<Error> for io::Error {
 }
 
 /// The kernel's errno rarely names its commonest causes.
-fn remedy(verb: &str, source: &io::Error) -> &'static str {
-    match (verb, source.raw_os_error()) {
+fn remedy(verb: &str, answer: &io::Error) -> &'static str {
+    match (verb, answer.raw_os_error()) {
         ("reg_mr" | "create_cq" | "resize_cq" | "create_qp" | "create_srq", Some(libc::ENOMEM)) => {
             "; this pins memory, so check `ulimit -l`"
         }

@@ -73,10 +73,7 @@ fn an_aborted_batch_returns_its_buffers_and_its_psns() {
             // Only a resend looks at the PSNs that the provider has written.
             rig.controls().drop_nth_packet(2);
             far.qp.recv.post(0, rig.space(1000)).unwrap();
-            near.qp
-                .send
-                .post(Request::send(rig.buffer(&pattern(1, 1000))).id(9))
-                .unwrap();
+            near.post(Request::send(rig.buffer(&pattern(1, 1000))).id(9));
             assert_eq!((near.done().id(), data(&far.done())), (9, pattern(1, 1000)));
         }
     });
@@ -107,12 +104,12 @@ fn a_queue_that_fills_after_an_aborted_batch_still_drains() {
     on_every_profile(|rig| {
         let ((mut near, _far), window) = (rig.pair(), rig.window(8));
         let quiet = || Request::write(b"quiet", window.remote()).unsignaled();
-        near.qp.send.post(quiet()).unwrap();
+        near.post(quiet());
         let room = near.qp.send.room();
         let mut batch = near.qp.send.batch();
         (0..room).for_each(|_| batch.add(quiet()).unwrap());
         drop(batch);
-        (0..room).for_each(|_| near.qp.send.post(quiet()).unwrap());
+        (0..room).for_each(|_| near.post(quiet()));
         assert_eq!(near.outcomes(), []);
         assert_eq!(near.qp.send.room(), room + 1);
     });

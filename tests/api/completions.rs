@@ -20,10 +20,7 @@ impl<'a> Stalled<'a> {
         rig.controls().pause();
         end.expect(10..12);
         for id in 0..3 {
-            end.qp
-                .send
-                .post(Request::send(rig.space(8)).id(id))
-                .unwrap();
+            end.post(Request::send(rig.space(8)).id(id));
         }
         Self {
             rig,
@@ -223,16 +220,13 @@ fn sends_before_a_terminal_cqes_index_have_succeeded() {
 fn one_request_fails_with_the_adapters_code_and_the_rest_are_flushed() {
     on_every_profile(|rig| {
         let ((mut near, _far), window) = (rig.pair(), rig.window(8));
-        near.qp.send.post(Request::write(b"bad", NOWHERE)).unwrap();
+        near.post(Request::write(b"bad", NOWHERE));
         for id in 1..=8 {
-            near.qp
-                .send
-                .post(
-                    Request::write(rig.buffer(b"good"), window.remote())
-                        .id(id)
-                        .unsignaled(),
-                )
-                .unwrap();
+            near.post(
+                Request::write(rig.buffer(b"good"), window.remote())
+                    .id(id)
+                    .unsignaled(),
+            );
         }
         let failed = near.next();
         assert_eq!(
@@ -257,10 +251,7 @@ fn an_error_names_the_request_that_failed_and_not_the_oldest() {
         // Some of these reach past the ring's end first.
         for before in (0..700).step_by(70) {
             for _ in 0..before {
-                near.qp
-                    .send
-                    .post(Request::write(&[0; 80], window.remote()))
-                    .unwrap();
+                near.post(Request::write(&[0; 80], window.remote()));
                 near.done();
             }
             let mut batch = near.qp.send.batch();
@@ -299,7 +290,7 @@ fn a_failed_qp_flushes_what_is_posted_later() {
         let (mut near, _far) = rig.pair();
         near.fail();
         for id in (0..600).step_by(2) {
-            near.qp.send.post(Request::send(b"late").id(id)).unwrap();
+            near.post(Request::send(b"late").id(id));
             near.expect(id + 1..id + 2);
             assert_eq!(near.outcomes(), all(id..id + 2, Status::Flushed));
         }
@@ -312,10 +303,7 @@ fn a_peer_that_is_gone_ends_in_exceeded_retries() {
         let (mut near, far) = (rig.end(|it| it), rig.end(|it| it));
         connect_impatiently(&near.qp, &far.qp, 0, 7);
         drop(far);
-        near.qp
-            .send
-            .post(Request::send(rig.buffer(b"anyone?")))
-            .unwrap();
+        near.post(Request::send(rig.buffer(b"anyone?")));
         let failed = near.next();
         assert_eq!(
             (failed.status(), data(&failed)),
@@ -360,12 +348,7 @@ fn a_cq_holds_its_whole_depth_wherever_its_head_stands() {
             let (_far, window) = (rig.peer_of(&near.qp, |it| it), rig.window(8));
             assert!(near.cq.depth() >= depth);
             for count in [near.cq.depth().into(), 1].repeat(40) {
-                (0..count).for_each(|id| {
-                    near.qp
-                        .send
-                        .post(Request::write(b"x", window.remote()).id(id))
-                        .unwrap()
-                });
+                (0..count).for_each(|id| near.post(Request::write(b"x", window.remote()).id(id)));
                 assert_eq!(near.outcomes(), all(0..count, Status::Success));
             }
         }

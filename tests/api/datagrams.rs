@@ -22,16 +22,13 @@ fn a_datagram_names_its_sender_and_carries_its_immediate() {
                 .create_ah(&rig.context.route_to(entry.gid).unwrap())
                 .unwrap();
             far.expect(0..1);
-            near.qp
-                .send
-                .post(Request::datagram_with_immediate(
-                    b"hello",
-                    &way,
-                    far.qp.number(),
-                    QKEY,
-                    77,
-                ))
-                .unwrap();
+            near.post(Request::datagram_with_immediate(
+                b"hello",
+                &way,
+                far.qp.number(),
+                QKEY,
+                77,
+            ));
             assert_eq!(near.done().byte_len(), 5);
             let got = far.done();
             let sender = got.sender().unwrap();
@@ -70,15 +67,9 @@ fn a_qp_in_rts_takes_a_new_qkey_and_traffic_follows_it() {
             let status = far.qp.query().unwrap();
             assert_eq!((status.state, status.qkey), (QpState::ReadyToSend, new));
             far.expect(0..1);
-            near.qp
-                .send
-                .post(Request::datagram(b"old", &way, far.qp.number(), old))
-                .unwrap();
+            near.post(Request::datagram(b"old", &way, far.qp.number(), old));
             assert_eq!(far.outcomes(), []);
-            near.qp
-                .send
-                .post(Request::datagram(b"new", &way, far.qp.number(), new))
-                .unwrap();
+            near.post(Request::datagram(b"new", &way, far.qp.number(), new));
             assert_eq!(&data(&far.done())[GRH..], b"new");
         }
     });
@@ -132,7 +123,7 @@ fn a_full_mtu_datagram_lands_in_a_header_and_a_page_and_a_longer_one_is_refused(
             near.qp.send.post(datagram(4097)),
             &["length is 4097", "limit is 4096"],
         );
-        near.qp.send.post(datagram(4096)).unwrap();
+        near.post(datagram(4096));
         refused(
             near.qp.send.post(datagram(4097)),
             &["length is 4097", "limit is 4096"],
@@ -152,15 +143,12 @@ fn a_datagram_too_long_for_its_buffer_leaves_the_qp_running() {
             (rig.datagram_end(), rig.datagram_end(), rig.address_handle());
         far.expect(0..3);
         for length in [1000, 10] {
-            near.qp
-                .send
-                .post(Request::datagram(
-                    rig.space(length),
-                    &way,
-                    far.qp.number(),
-                    QKEY,
-                ))
-                .unwrap();
+            near.post(Request::datagram(
+                rig.space(length),
+                &way,
+                far.qp.number(),
+                QKEY,
+            ));
         }
         assert_eq!(
             far.outcomes(),
@@ -179,10 +167,7 @@ fn a_datagram_keeps_nothing_of_the_one_that_had_its_place() {
             for round in 0..700 {
                 let message = pattern(round, length);
                 far.expect(0..1);
-                near.qp
-                    .send
-                    .post(Request::datagram(&message[..], &way, far.qp.number(), QKEY))
-                    .unwrap();
+                near.post(Request::datagram(&message[..], &way, far.qp.number(), QKEY));
                 near.done();
                 assert_eq!(data(&far.done())[GRH..], message);
             }

@@ -36,8 +36,8 @@ fn each_arm_gives_one_event_even_with_no_poll() {
         for _ in 0..8 {
             receiver.cq.arm();
             assert!(!is_readable(&channel));
-            sender.qp.send.post(Request::send(b"one")).unwrap();
-            sender.qp.send.post(Request::send(b"two")).unwrap();
+            sender.post(Request::send(b"one"));
+            sender.post(Request::send(b"two"));
             assert!(is_readable(&channel));
             assert_eq!(waiting(&channel), [receiver.cq.id()]);
         }
@@ -49,7 +49,7 @@ fn polled_completions_give_no_stale_event() {
     on_every_profile(|rig| {
         rig.controls().arm_fires_for_old_cqes(true);
         let (mut sender, mut receiver, channel) = listening(rig);
-        sender.qp.send.post(Request::send(b"one")).unwrap();
+        sender.post(Request::send(b"one"));
         receiver.done();
         receiver.cq.arm();
         assert_eq!(waiting(&channel), []);
@@ -61,16 +61,12 @@ fn a_solicited_arm_wakes_only_for_a_solicited_message_or_a_failure() {
     on_every_profile(|rig| {
         let (mut sender, mut receiver, channel) = listening(rig);
         receiver.cq.arm_solicited();
-        sender.qp.send.post(Request::send(b"plain")).unwrap();
+        sender.post(Request::send(b"plain"));
         assert_eq!(waiting(&channel), []);
-        sender
-            .qp
-            .send
-            .post(Request::send(b"urgent").solicited())
-            .unwrap();
+        sender.post(Request::send(b"urgent").solicited());
         assert_eq!(waiting(&channel), [receiver.cq.id()]);
         receiver.cq.arm_solicited();
-        sender.qp.send.post(Request::send(rig.space(1000))).unwrap();
+        sender.post(Request::send(rig.space(1000)));
         assert_eq!(waiting(&channel), [receiver.cq.id()]);
     });
 }
@@ -86,11 +82,7 @@ fn a_sleeping_poller_misses_no_message_however_arms_are_read() {
             std::thread::scope(|scope| {
                 scope.spawn(|| {
                     for number in 0..MESSAGES {
-                        sender
-                            .qp
-                            .send
-                            .post(Request::send_with_immediate(b"", number))
-                            .unwrap();
+                        sender.post(Request::send_with_immediate(b"", number));
                         sender.done();
                     }
                 });
@@ -122,7 +114,7 @@ fn waits_end_when_their_time_is_up() {
             assert_eq!(channel.next_event(timeout).unwrap(), None);
             assert_eq!(rig.context.async_events().next(timeout).unwrap(), None);
         }
-        sender.qp.send.post(Request::send(b"now")).unwrap();
+        sender.post(Request::send(b"now"));
         assert!(receiver.cq.wait(Duration::MAX).unwrap().is_some());
     });
 }
@@ -151,7 +143,7 @@ fn a_qp_that_fails_with_no_terminal_cqe_is_flushed_by_its_event() {
         let (mut near, mut far) = rig.pair();
         rig.controls().withhold_terminal_cqes(true);
         for _ in 0..2 {
-            near.qp.send.post(Request::send(b"stuck").id(0)).unwrap();
+            near.post(Request::send(b"stuck").id(0));
             near.expect(1..3);
             rig.controls().fail_qp(near.qp.number());
             assert!(is_readable(rig.context.async_events()));
@@ -171,7 +163,7 @@ fn an_event_from_before_a_reset_does_not_fail_the_new_connection() {
         near.expect(0..1);
         assert_eq!(rig.events(), [AsyncEvent::QpFatal(near.qp.number())]);
         assert_eq!(near.outcomes(), []);
-        far.qp.send.post(Request::send(b"alive")).unwrap();
+        far.post(Request::send(b"alive"));
         assert_eq!(data(&near.done()), b"alive");
     });
 }
@@ -185,7 +177,7 @@ fn events_name_their_srq_qp_or_port() {
         rig.controls().fail_srq_of(far.qp.number());
         assert_eq!(rig.events(), [AsyncEvent::SrqError(srq.id())]);
 
-        near.qp.send.post(Request::write(b"x", NOWHERE)).unwrap();
+        near.post(Request::write(b"x", NOWHERE));
         let event = if MODERN.contains(&rig.adapter.profile()) {
             AsyncEvent::QpAccessError
         } else {
@@ -224,14 +216,52 @@ fn a_drained_send_queue_holds_requests_until_it_is_ready_again() {
         near.qp
             .modify(&QpAttributes::new().state(QpState::SendQueueDrained))
             .unwrap();
-        near.qp
-            .send
-            .post(Request::write(b"held", window.remote()))
-            .unwrap();
+        near.post(Request::write(b"held", window.remote()));
         assert_eq!(near.outcomes(), []);
         near.qp
             .modify(&QpAttributes::new().state(QpState::ReadyToSend))
             .unwrap();
         assert_eq!(near.outcomes(), [(0, Status::Success)]);
+    });
+}
+
+/// The thread that reads events may still hold a QP that another has just closed, and Linux gives
+/// its handle to the next object at once.
+#[test]
+fn an_event_for_a_closed_qp_sends_no_command_with_its_old_handle() {
+    use bnxt_re::abi::{qp_state::QpType, uverbs::event::QP_FATAL};
+    use bnxt_re::resource::{context::Context, cq::*, qp::QpRequirements};
+
+    on_every_profile(|rig| {
+        let (context, _) = Context::open(rig.context.sysfs().open().unwrap()).unwrap();
+        let pd = context.alloc_pd().unwrap().into();
+        let wanted = CqRequirements {
+            depth: 8,
+            channel: None,
+            vector: 0,
+            user_handle: 0,
+            allocator: None,
+        };
+        let (cq, _poller) = Cq::<()>::create(&context, &wanted).unwrap();
+        let wanted = QpRequirements {
+            qp_type: QpType::Ud,
+            pd: &pd,
+            send_cq: &cq,
+            recv_cq: &cq,
+            srq: None,
+            capacity: <_>::default(),
+            signal_all: false,
+            signal_when_full: false,
+            user_handle: 0,
+            allocator: None,
+        };
+        let closed = wanted.create(&context).unwrap().qp;
+        closed
+            .modify(&QpAttributes::new().state(QpState::Init).port().qkey(QKEY).0)
+            .unwrap();
+        closed.object.destroy().unwrap();
+        let calls = rig.controls().calls();
+        closed.note_event(QP_FATAL);
+        assert_eq!(rig.controls().calls(), calls);
     });
 }

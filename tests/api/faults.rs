@@ -27,7 +27,7 @@ fn fail_each_step<T>(rig: &Rig, make: impl Fn() -> Result<T>) {
         drop(made);
         assert_eq!(held(), before, "step {step}");
         far.expect(0..1);
-        near.qp.send.post(Request::send(b"alive")).unwrap();
+        near.post(Request::send(b"alive"));
         assert_eq!(
             (near.done().byte_len(), data(&far.done())),
             (5, b"alive".to_vec())
@@ -80,7 +80,7 @@ fn a_context_whose_first_pd_failed_can_try_again() {
             drop(first);
             let (mut near, mut far) = Rig::new(&rig.adapter, context).pair();
             far.expect(0..1);
-            near.qp.send.post(Request::send(b"alive")).unwrap();
+            near.post(Request::send(b"alive"));
             assert_eq!(data(&far.done()), b"alive");
         }
     });
@@ -94,10 +94,7 @@ fn a_removed_device_flushes_every_buffer_and_refuses_new_objects() {
         let mut far = rig.peer_of(&near.qp, |it| it);
         let (srq, window) = (rig.pd.create_srq(4, 1).unwrap(), rig.window(8));
         srq.post(0, rig.space(8)).unwrap();
-        near.qp
-            .send
-            .post(Request::send(rig.space(8)).id(0))
-            .unwrap();
+        near.post(Request::send(rig.space(8)).id(0));
         near.expect(1..3);
         rig.controls().remove_device();
 
@@ -107,7 +104,7 @@ fn a_removed_device_flushes_every_buffer_and_refuses_new_objects() {
             Some(AsyncEvent::DeviceFatal)
         );
         assert_eq!(near.outcomes(), all(0..3, Status::Flushed));
-        far.qp.send.post(Request::send(b"late")).unwrap();
+        far.post(Request::send(b"late"));
         assert_eq!(far.outcomes(), [(0, Status::Flushed)]);
         refused(events.next(Duration::MAX), &["get_async_event"]);
         refused(near.cq.wait(Duration::MAX), &["get_cq_event"]);
@@ -139,12 +136,7 @@ fn an_overrun_cq_raises_its_event_and_every_buffer_still_comes_back() {
     on_every_profile(|rig| {
         let mut near = rig.end_on(rig.context.create_cq(2).unwrap(), |it| it);
         let (_far, window) = (rig.peer_of(&near.qp, |it| it), rig.window(8));
-        (0..16).for_each(|id| {
-            near.qp
-                .send
-                .post(Request::write(rig.space(8), window.remote()).id(id))
-                .unwrap()
-        });
+        (0..16).for_each(|id| near.post(Request::write(rig.space(8), window.remote()).id(id)));
         assert!(rig.events().contains(&AsyncEvent::CqError(near.cq.id())));
         let back = near.outcomes();
         let good = back
@@ -169,7 +161,7 @@ fn with_no_terminal_cqe_buffers_come_back_only_once_the_kernel_has_stopped_the_q
         let (mut near, _far) = rig.pair();
         near.expect(1..3);
         rig.controls().withhold_terminal_cqes(true);
-        near.qp.send.post(Request::write(b"x", NOWHERE)).unwrap();
+        near.post(Request::write(b"x", NOWHERE));
         rig.controls().fail_nth_call(1, libc::ETIMEDOUT);
         assert_eq!(near.outcomes(), [(0, Status::RemoteAccess)]);
         assert!(!rig.controls().cancel_failure(), "the kernel was not asked");
@@ -213,7 +205,7 @@ fn a_forked_child_that_drops_live_queues_destroys_nothing_of_its_parents() {
                 spy::commands() == before
             });
         assert!(was_quiet, "Linux would carry out a child's ioctls");
-        near.qp.send.post(Request::send(b"alive")).unwrap();
+        near.post(Request::send(b"alive"));
         assert_eq!(data(&far.done()), b"alive");
     });
 }

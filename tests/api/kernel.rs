@@ -72,10 +72,7 @@ fn a_kernel_that_takes_only_write_carries_traffic() {
             let mut far = rig.end_on(channel.create_cq(8).unwrap(), |it| it.srq(&srq));
             let (mut near, _way) = (rig.peer_of(&far.qp, |it| it), rig.address_handle());
             srq.post(0, rig.space(64)).unwrap();
-            near.qp
-                .send
-                .post(Request::send(rig.buffer(b"written")))
-                .unwrap();
+            near.post(Request::send(rig.buffer(b"written")));
             assert_eq!(data(&far.done()), b"written");
             assert_eq!(far.qp.query().unwrap().peer_qp, near.qp.number());
         });
@@ -203,7 +200,7 @@ fn a_doorbell_waits_for_a_full_fifo_and_raises_the_alarm() {
         let (mut near, mut far) = rig.pair();
         far.expect(0..1);
         rig.controls().set_fifo_occupancy(600).unwrap();
-        near.qp.send.post(Request::send(b"paced")).unwrap();
+        near.post(Request::send(b"paced"));
         assert_eq!(rig.controls().pacing_alarms(), 1);
         assert_eq!(data(&far.done()), b"paced");
     });
@@ -215,10 +212,7 @@ fn a_doorbell_backs_off_from_a_stuck_fifo_but_not_for_ever() {
         let ((mut near, _far), window) = (rig.pair(), rig.window(5));
         rig.controls().set_fifo_occupancy(300).unwrap();
         let started = std::time::Instant::now();
-        near.qp
-            .send
-            .post(Request::write(b"paced", window.remote()))
-            .unwrap();
+        near.post(Request::write(b"paced", window.remote()));
         assert!(started.elapsed().as_millis() >= 100, "it did not wait");
         assert_eq!(
             (rig.controls().pacing_alarms(), contents(&window)),

@@ -97,13 +97,8 @@ fn reset_and_close_return_every_buffer_from_both_cqs() {
             let mut far = rig.peer_of(&near.qp, |it| it);
             near.expect(3..5);
             far.expect(0..1);
-            far.qp.send.post(Request::send(b"unpolled")).unwrap();
-            (0..3).for_each(|id| {
-                near.qp
-                    .send
-                    .post(Request::send(rig.space(8)).id(id))
-                    .unwrap()
-            });
+            far.post(Request::send(b"unpolled"));
+            (0..3).for_each(|id| near.post(Request::send(rig.space(8)).id(id)));
             let returned = match closing {
                 true => near.qp.close([&mut recv_cq, &mut near.cq]).unwrap(),
                 false => near.qp.reset([&mut recv_cq, &mut near.cq]).unwrap(),
@@ -123,7 +118,7 @@ fn no_completion_outlives_a_reset_on_any_lap() {
         let mut far = rig.peer_of(&near.qp, |it| it.srq(&srq).recv_cq(&recv_cq));
         let send = |near: &mut End, id| {
             srq.post(id, rig.space(96)).unwrap();
-            near.qp.send.post(Request::send(&[1; 96]).id(id)).unwrap();
+            near.post(Request::send(&[1; 96]).id(id));
         };
         for count in [1, 170, 300, 450] {
             for id in 0..count {
@@ -178,12 +173,7 @@ fn completions_that_a_reset_took_back_use_no_room_in_the_cq() {
         let mut near = rig.end_on(rig.context.create_cq(4).unwrap(), |it| it);
         let (mut far, window) = (rig.peer_of(&near.qp, |it| it), rig.window(8));
         for round in 0..10 {
-            (0..4).for_each(|id| {
-                near.qp
-                    .send
-                    .post(Request::write(b"x", window.remote()).id(id))
-                    .unwrap()
-            });
+            (0..4).for_each(|id| near.post(Request::write(b"x", window.remote()).id(id)));
             if round < 9 {
                 reconnect(&mut near, &mut far);
             }
@@ -264,7 +254,7 @@ fn a_refused_reset_or_close_loses_nothing() {
         refused(near.qp.reset([&mut near.cq]), &["modify_qp"]);
         rig.controls().fail_nth_call(1, libc::EIO);
         near.qp = refused(near.qp.close([&mut near.cq]), &["destroy_qp"]).value;
-        far.qp.send.post(Request::send(b"alive")).unwrap();
+        far.post(Request::send(b"alive"));
         assert_eq!(data(&near.done()), b"alive");
     });
 }

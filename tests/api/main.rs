@@ -15,3 +15,7 @@ mod operations;
 mod receives;
 mod resize;
 mod sends;
+mod shadow;
+mod sizes;
+mod soak;
+mod soundness;

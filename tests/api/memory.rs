@@ -11,10 +11,7 @@ use crate::support::*;
 
 /// Writes through `place` on a connection that is made new afterwards, if need be.
 fn write_through((near, far): &mut (End, End), place: Remote) -> Status {
-    near.qp
-        .send
-        .post(Request::write(b"intruder", place))
-        .unwrap();
+    near.post(Request::write(b"intruder", place));
     let status = near.next().status();
     if status != Status::Success {
         reconnect(near, far);

@@ -18,10 +18,7 @@ fn sends_arrive_whole_at_every_length() {
         for length in LENGTHS {
             let message = pattern(length as u64, length);
             far.qp.recv.post(u64::MAX, rig.space(length + 7)).unwrap();
-            near.qp
-                .send
-                .post(Request::send(rig.buffer(&message)).id(5))
-                .unwrap();
+            near.post(Request::send(rig.buffer(&message)).id(5));
             let (sent, got) = (near.done(), far.done());
             assert_eq!(
                 (sent.id(), sent.opcode(), sent.qp_number()),
@@ -48,10 +45,7 @@ fn a_send_carries_its_immediate() {
     on_every_profile(|rig| {
         let (mut near, mut far) = rig.pair();
         far.expect(0..1);
-        near.qp
-            .send
-            .post(Request::send_with_immediate(b"hello", IMMEDIATE))
-            .unwrap();
+        near.post(Request::send_with_immediate(b"hello", IMMEDIATE));
         let got = far.done();
         assert_eq!(
             (got.immediate(), got.invalidated_rkey()),
@@ -67,10 +61,7 @@ fn a_send_with_invalidate_reports_the_key_and_ends_it() {
         let ((mut near, mut far), window) = (rig.pair(), rig.window(8));
         let (rkey, trace) = (window.remote().rkey, rig.controls().trace());
         far.expect(0..1);
-        near.qp
-            .send
-            .post(Request::send_with_invalidate(b"done", rkey))
-            .unwrap();
+        near.post(Request::send_with_invalidate(b"done", rkey));
         assert_eq!(wire::sends(&trace)[0][0], 2);
         assert_eq!(near.done().opcode(), Opcode::Send);
         let got = far.done();
@@ -78,10 +69,7 @@ fn a_send_with_invalidate_reports_the_key_and_ends_it() {
             (got.invalidated_rkey(), got.immediate()),
             (Some(rkey), None)
         );
-        near.qp
-            .send
-            .post(Request::write(b"late", window.remote()))
-            .unwrap();
+        near.post(Request::write(b"late", window.remote()));
         assert_eq!(near.next().status(), Status::RemoteAccess);
         assert_eq!(contents(&window), [0; 8]);
     });
@@ -94,16 +82,10 @@ fn writes_and_reads_touch_exactly_their_range() {
         for length in LENGTHS {
             let (message, window) = (pattern(1, length), rig.window(length + 6));
             let place = window.remote().offset(3);
-            near.qp
-                .send
-                .post(Request::write(rig.buffer(&message), place))
-                .unwrap();
+            near.post(Request::write(rig.buffer(&message), place));
             assert_eq!(near.done().opcode(), Opcode::Write);
             assert_eq!(contents(&window), [&[0; 3], &message[..], &[0; 3]].concat());
-            near.qp
-                .send
-                .post(Request::read(rig.buffer(&vec![0; length]), place))
-                .unwrap();
+            near.post(Request::read(rig.buffer(&vec![0; length]), place));
             let read = near.done();
             assert_eq!(
                 (read.opcode(), read.byte_len() as usize),
@@ -121,14 +103,11 @@ fn a_write_with_immediate_uses_up_a_receive_and_leaves_it_empty() {
         let ((mut near, mut far), window) = (rig.pair(), rig.window(5000));
         far.expect(0..1);
         let message = rig.buffer(&pattern(2, 5000));
-        near.qp
-            .send
-            .post(Request::write_with_immediate(
-                message,
-                window.remote(),
-                IMMEDIATE,
-            ))
-            .unwrap();
+        near.post(Request::write_with_immediate(
+            message,
+            window.remote(),
+            IMMEDIATE,
+        ));
         let got = far.done();
         assert_eq!(
             (got.opcode(), got.immediate(), got.byte_len()),
@@ -281,10 +260,7 @@ fn raw_and_safe_requests_share_a_queue() {
             };
             far.qp.recv.post_raw(1, &part(4, 4)).unwrap();
             far.expect(2..3);
-            near.qp
-                .send
-                .post(Request::send(rig.buffer(b"safe")))
-                .unwrap();
+            near.post(Request::send(rig.buffer(b"safe")));
             near.qp.send.post_raw(Request::send(&part(0, 3))).unwrap();
             assert!(near.done().buffer().is_some() && near.done().buffer().is_none());
             assert!(far.done().buffer().is_none());
@@ -302,7 +278,7 @@ fn contexts_of_one_adapter_reach_each_other() {
         let mut near = rig.end(|it| it);
         let mut far = other.peer_of(&near.qp, |it| it);
         far.expect(0..1);
-        near.qp.send.post(Request::send(b"across")).unwrap();
+        near.post(Request::send(b"across"));
         assert_eq!(data(&far.done()), b"across");
     });
 }
@@ -349,7 +325,7 @@ fn messages_survive_seeded_loss_for_several_laps() {
                     out.copy_from(&pattern(round, round as usize % 700))
                         .unwrap();
                     far.qp.recv.post(0, space).unwrap();
-                    near.qp.send.post(Request::send(out)).unwrap();
+                    near.post(Request::send(out));
                     (out, space) = (
                         near.done().into_buffer().unwrap(),
                         far.done().into_buffer().unwrap(),

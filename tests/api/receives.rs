@@ -26,12 +26,12 @@ fn an_empty_receive_has_one_empty_sge_even_in_a_used_entry() {
         let trace = rig.controls().trace();
         for _ in 0..4 {
             far.expect(0..1);
-            near.qp.send.post(Request::send(b"data")).unwrap();
+            near.post(Request::send(b"data"));
             assert_eq!(data(&far.done()), b"data");
         }
         // SAFETY: the list is empty.
         unsafe { far.qp.recv.post_raw(7, &[]) }.unwrap();
-        near.qp.send.post(Request::send(b"")).unwrap();
+        near.post(Request::send(b""));
         assert_eq!(far.done().id(), 7);
         let wqe = wire::receives(&trace).pop().unwrap();
         assert_eq!(wqe[2 * wire::SLOT..], [0; wire::SLOT]);
@@ -82,7 +82,7 @@ fn a_message_too_long_for_its_buffer_fails_both_ends() {
     on_every_profile(|rig| {
         let (mut near, mut far) = rig.pair();
         far.expect(0..2);
-        near.qp.send.post(Request::send(rig.space(257))).unwrap();
+        near.post(Request::send(rig.space(257)));
         assert_eq!(near.outcomes(), [(0, Status::RemoteInvalidRequest)]);
         let failed = drain(&mut far.cq);
         assert_eq!(
@@ -97,14 +97,14 @@ fn a_message_too_long_for_its_buffer_fails_both_ends() {
 fn a_send_waits_for_a_receive_unless_its_retries_run_out() {
     on_every_profile(|rig| {
         let (mut near, mut far) = rig.pair();
-        near.qp.send.post(Request::send(b"patient")).unwrap();
+        near.post(Request::send(b"patient"));
         assert_eq!(near.outcomes(), []);
         far.expect(0..1);
         assert_eq!(data(&far.done()), b"patient");
 
         let (mut near, far) = (rig.end(|it| it), rig.end(|it| it));
         connect_impatiently(&near.qp, &far.qp, 0, 2);
-        near.qp.send.post(Request::send(b"hasty")).unwrap();
+        near.post(Request::send(b"hasty"));
         assert_eq!(near.next().status(), Status::RnrRetryExceeded);
     });
 }
@@ -115,14 +115,10 @@ fn an_srq_goes_round_while_one_of_its_completions_stays_unpolled() {
         let srq = rig.pd.create_srq(3, 2).unwrap();
         let (mut slow, mut busy) = (pair_on(rig, &srq), pair_on(rig, &srq));
         srq.post(1000, rig.space(64)).unwrap();
-        slow.0.qp.send.post(Request::send(b"slow")).unwrap();
+        slow.0.post(Request::send(b"slow"));
         for id in 0..50 {
             srq.post(id, rig.chain(&[0; 64], 32)).unwrap();
-            busy.0
-                .qp
-                .send
-                .post(Request::send(&pattern(id, 50)[..]))
-                .unwrap();
+            busy.0.post(Request::send(&pattern(id, 50)[..]));
             busy.0.done();
             let got = busy.1.done();
             assert_eq!(
@@ -141,7 +137,7 @@ fn closing_a_qp_frees_the_srq_entries_of_its_unpolled_completions() {
         let srq = rig.pd.create_srq(4, 1).unwrap();
         fill(rig, &srq, 0);
         let (mut near, mut far) = pair_on(rig, &srq);
-        near.qp.send.post(Request::send(b"unread")).unwrap();
+        near.post(Request::send(b"unread"));
         assert_eq!(
             outcomes(&far.qp.close([&mut far.cq]).unwrap()),
             [(0, Status::Flushed)]
@@ -150,7 +146,7 @@ fn closing_a_qp_frees_the_srq_entries_of_its_unpolled_completions() {
         srq.post(0, rig.space(1)).unwrap();
 
         let (mut near, mut far) = pair_on(rig, &srq);
-        near.qp.send.post(Request::send(b"unread")).unwrap();
+        near.post(Request::send(b"unread"));
         drop(far.qp);
         assert!(far.cq.poll().unwrap().is_none());
         assert_eq!(srq.room(), 1);
@@ -170,7 +166,7 @@ fn a_failed_qp_leaves_the_srqs_receives_to_the_others() {
             rig.events() == [last],
             MODERN.contains(&rig.adapter.profile())
         );
-        near.qp.send.post(Request::send(b"alive")).unwrap();
+        near.post(Request::send(b"alive"));
         assert_eq!(far.outcomes(), [(0, Status::Success)]);
     });
 }
@@ -188,7 +184,7 @@ fn an_srq_warns_once_for_each_limit_that_is_set() {
                 assert_eq!(srq.limit().unwrap(), 3);
             }
             for left in (0..srq.depth()).rev() {
-                near.qp.send.post(Request::send(b"one")).unwrap();
+                near.post(Request::send(b"one"));
                 _ = (near.done(), far.done());
                 let due = (armed && left == 2).then_some(AsyncEvent::SrqLimitReached(srq.id()));
                 assert_eq!(rig.events(), due.as_slice());

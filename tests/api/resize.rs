@@ -29,10 +29,7 @@ impl Writer {
     fn write(&mut self, ids: std::ops::Range<u64>) {
         for id in ids {
             self.end
-                .qp
-                .send
-                .post(Request::write(b"x", self.window.remote()).id(id))
-                .unwrap();
+                .post(Request::write(b"x", self.window.remote()).id(id));
         }
     }
 

@@ -15,7 +15,7 @@ fn an_inline_wqe_has_one_slot_for_each_sixteen_bytes() {
         for length in 0..=most as usize {
             let message = pattern(length as u64, length);
             far.expect(0..1);
-            near.qp.send.post(Request::send(&message[..])).unwrap();
+            near.post(Request::send(&message[..]));
             assert_eq!(
                 usize::from(wire::sends(&trace)[0][2]),
                 2 + length.div_ceil(wire::SLOT)
@@ -33,10 +33,7 @@ fn inline_data_wraps_at_each_place_of_the_ring_end() {
         // Seven slots share no factor with the ring's size, so the end moves through the WQE.
         for round in 0..2500 {
             let message = pattern(round, 80);
-            near.qp
-                .send
-                .post(Request::write(&message[..], window.remote()))
-                .unwrap();
+            near.post(Request::write(&message[..], window.remote()));
             near.done();
             assert_eq!(contents(&window), message);
         }
@@ -61,7 +58,7 @@ fn inline_data_over_the_limit_is_refused_and_leaves_the_ring_alone() {
             );
         }
         far.expect(0..2);
-        near.qp.send.post(Request::send(&[7; 20])).unwrap();
+        near.post(Request::send(&[7; 20]));
         assert_eq!(data(&far.done()), [7; 20]);
         assert_eq!(far.outcomes(), []);
     });
@@ -97,10 +94,7 @@ fn qps_beyond_the_push_buffers_do_without_until_one_is_freed() {
     on(&[Profile::P5], |rig| {
         let window = rig.window(4);
         let write = |end: &mut End| {
-            end.qp
-                .send
-                .post(Request::write(b"push", window.remote()))
-                .unwrap();
+            end.post(Request::write(b"push", window.remote()));
             end.done();
         };
         let mut pairs: Vec<_> = (0..10).map(|_| rig.pair()).collect();
@@ -166,10 +160,7 @@ fn only_a_full_queue_is_reported_as_full() {
         let ((mut near, _far), window) = (rig.pair(), rig.window(64));
         let depth = near.qp.capacity().send_depth.into();
         for id in 0..depth {
-            near.qp
-                .send
-                .post(Request::write(b"fill", window.remote()).id(id))
-                .unwrap();
+            near.post(Request::write(b"fill", window.remote()).id(id));
         }
         for sges in [3, 14, 64] {
             let posted = near.qp.send.post(Request::write(
@@ -218,14 +209,11 @@ fn a_queue_holds_its_depth_lap_after_lap_with_every_eighth_signalled() {
                 rig.controls().pause();
                 for id in ids.clone() {
                     let write = Request::write(&[1; 96], window.remote()).id(id);
-                    near.qp
-                        .send
-                        .post(if signalled(&id) {
-                            write
-                        } else {
-                            write.unsignaled()
-                        })
-                        .unwrap();
+                    near.post(if signalled(&id) {
+                        write
+                    } else {
+                        write.unsignaled()
+                    });
                 }
                 rig.controls().resume();
                 assert_eq!(
@@ -241,27 +229,18 @@ fn a_queue_holds_its_depth_lap_after_lap_with_every_eighth_signalled() {
 fn unsignalled_buffers_come_back_with_the_next_completion() {
     on_every_profile(|rig| {
         let ((mut near, _far), window) = (rig.pair(), rig.window(8));
-        near.qp
-            .send
-            .post(
-                Request::write(rig.buffer(b"held"), window.remote())
-                    .id(1)
-                    .unsignaled(),
-            )
-            .unwrap();
-        near.qp
-            .send
-            .post(
-                Request::write(b"copied", window.remote())
-                    .id(2)
-                    .unsignaled(),
-            )
-            .unwrap();
+        near.post(
+            Request::write(rig.buffer(b"held"), window.remote())
+                .id(1)
+                .unsignaled(),
+        );
+        near.post(
+            Request::write(b"copied", window.remote())
+                .id(2)
+                .unsignaled(),
+        );
         assert_eq!(near.outcomes(), []);
-        near.qp
-            .send
-            .post(Request::write(b"last", window.remote()).id(3))
-            .unwrap();
+        near.post(Request::write(b"last", window.remote()).id(3));
         let (held, last) = (near.done(), near.done());
         assert_eq!(
             (held.id(), held.is_signaled(), data(&held)),
@@ -281,10 +260,7 @@ fn a_queue_full_of_unsignalled_requests_drains_by_polling() {
                 if near.qp.send.room() == 0 {
                     assert_eq!(near.outcomes(), []);
                 }
-                near.qp
-                    .send
-                    .post(Request::write(b"quiet", window.remote()).unsignaled())
-                    .unwrap();
+                near.post(Request::write(b"quiet", window.remote()).unsignaled());
             }
         }
     });
@@ -340,10 +316,7 @@ fn posting_and_polling_neither_allocate_nor_enter_the_kernel() {
             batch.add(Request::send(buffers.pop().unwrap())).unwrap();
             batch.commit();
             near.qp.recv.post(0, buffers.pop().unwrap()).unwrap();
-            far.qp
-                .send
-                .post(Request::send(b"reply").unsignaled())
-                .unwrap();
+            far.post(Request::send(b"reply").unsignaled());
             let (sent, reply) = (near.done(), near.done());
             buffers.extend([reply, sent, far.done()].map(|it| it.into_buffer().unwrap()));
             assert!(near.cq.poll().unwrap().is_none() && far.cq.poll().unwrap().is_none());

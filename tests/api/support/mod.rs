@@ -7,9 +7,9 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use bnxt_re::{
-    Access, AddressHandle, AsyncEvent, Buffer, Completion, CompletionQueue, Context, ExposedMemory,
-    Mtu, ProtectionDomain, QpAttributes, QpConfig, QpState, QueuePair, Rc, Remote, Status,
-    Transport, Ud,
+    Access, AddressHandle, AsyncEvent, Buffer, Completion, CompletionQueue, Context, Data,
+    ExposedMemory, Mtu, ProtectionDomain, QpAttributes, QpConfig, QpState, QueuePair, Rc, Remote,
+    Request, Status, Transport, Ud,
 };
 use bnxt_re_sim::{Adapter, Controls, Profile};
 
@@ -168,6 +168,13 @@ impl Rig {
 }
 
 impl<K: Transport> End<K> {
+    /// Posts a request that must be taken. Out of line, it makes the tests build much faster.
+    #[track_caller]
+    #[inline(never)]
+    pub fn post(&mut self, request: Request<K, impl Data>) {
+        self.qp.send.post(request).unwrap();
+    }
+
     #[track_caller]
     pub fn next(&mut self) -> Completion {
         next(&mut self.cq)
@@ -248,6 +255,7 @@ pub fn connect_impatiently(one: &QueuePair<Rc>, other: &QueuePair<Rc>, psn: u32,
 }
 
 #[track_caller]
+#[inline(never)]
 pub fn next(cq: &mut CompletionQueue) -> Completion {
     cq.wait(PATIENCE).unwrap().expect("a completion comes")
 }

@@ -24,6 +24,11 @@ pub fn allocations() -> u64 {
     ALLOCATIONS.get()
 }
 
+/// What this thread has allocated less what it has freed, with the same exception.
+pub fn heap_bytes() -> isize {
+    HEAP_BYTES.get()
+}
+
 /// How many commands this thread has sent through spied contexts.
 pub fn commands() -> u64 {
     COMMANDS.get()

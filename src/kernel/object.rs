@@ -58,6 +58,12 @@ impl Object {
         &self.uverbs
     }
 
+    /// Gives `command` the handle, unless the object is destroyed and another may have that by now.
+    pub fn while_alive<R>(&self, command: impl FnOnce(u32) -> R) -> Option<R> {
+        let alive = self.alive.lock();
+        alive.then(|| command(self.handle))
+    }
+
     /// Once this succeeds, the device no longer uses the object or its memory.
     pub fn destroy(&self) -> Result<EventCounts> {
         let mut alive = self.alive.lock();

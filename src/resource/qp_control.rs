@@ -134,8 +134,11 @@ impl<T: Held> Qp<T> {
     }
 
     fn tell_kernel(&self, mut request: ExModifyQp) -> Result<()> {
-        request.base.qp_handle = self.object.handle();
-        self.object.uverbs().modify_qp(&request)
+        let outcome = self.object.while_alive(|handle| {
+            request.base.qp_handle = handle;
+            self.object.uverbs().modify_qp(&request)
+        });
+        outcome.unwrap_or_else(|| Err(Error::invalid(VERB, "the QP is destroyed")))
     }
 
     fn enter(&self, control: &mut Control, state: QpState) {

@@ -11,6 +11,8 @@ mod domain;
 mod endpoint;
 mod events;
 mod exposed;
+#[cfg(doctest)]
+mod misuse;
 mod queue_pair;
 mod receive;
 mod region;

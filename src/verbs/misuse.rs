@@ -1,0 +1,83 @@
+//! Misuse of the safe API that must not compile.
+//!
+//! Stable Rust does not check the error's code, so each has a twin that compiles, and differs only
+//! in the part that is at fault.
+
+macro_rules! program {
+    ($body:expr) => {
+        concat!(
+            "use bnxt_re::*;\n",
+            "fn send_to_thread(_: impl Send) {}\n",
+            "fn case(mut rc: QueuePair<Rc>, mut ud: QueuePair<Ud>, mut cq: CompletionQueue,\n",
+            "    mut buffer: Buffer, window: ExposedMemory, way: AddressHandle, list: &[Sge]) {\n",
+            "let (pd, place) = (rc.pd().clone(), window.remote());\n",
+            $body,
+            "\n}\nfn main() {}\n```"
+        )
+    };
+}
+
+macro_rules! misuses {
+    ($($name:ident, $code:ident: $wrong:literal, but $right:literal;)*) => {$(
+        #[doc = concat!("```compile_fail,", stringify!($code), "\n", program!($wrong))]
+        #[doc = concat!("```no_run\n", program!($right))]
+        mod $name {}
+    )*};
+}
+
+misuses! {
+    a_posted_buffer_cannot_be_used, E0382:
+        "rc.recv.post(0, buffer); buffer.fill(0);",
+        but "buffer.fill(0); rc.recv.post(0, buffer);";
+    a_slice_cannot_outlive_the_post, E0505:
+        "let view = &buffer[..]; rc.recv.post(0, buffer); view.len();",
+        but "let view = &buffer[..]; view.len(); rc.recv.post(0, buffer);";
+    a_buffer_cannot_be_cloned, E0277:
+        "fn twice(_: impl Clone) {} twice(buffer);",
+        but "fn twice(_: impl Clone) {} twice(pd);";
+    a_buffer_cannot_be_lent_by_reference, E0277:
+        "rc.send.post(Request::send(&buffer));",
+        but "rc.send.post(Request::send(buffer));";
+    a_read_cannot_land_in_a_slice, E0277:
+        "rc.send.post(Request::read(&buffer[..], place));",
+        but "rc.send.post(Request::write(&buffer[..], place));";
+    a_scatter_list_cannot_be_posted_safely, E0277:
+        "rc.send.post(Request::send(list));",
+        but "unsafe { rc.send.post_raw(Request::send(list)) };";
+    a_raw_send_is_unsafe, E0133:
+        "rc.send.batch().add_raw(Request::send(list));",
+        but "unsafe { rc.send.batch().add_raw(Request::send(list)) };";
+    a_raw_receive_is_unsafe, E0133:
+        "rc.recv.post_raw(0, list);",
+        but "unsafe { rc.recv.post_raw(0, list) };";
+    registering_the_callers_memory_is_unsafe, E0133:
+        "pd.register(&mut *buffer, Access::all());",
+        but "unsafe { pd.register(&mut *buffer, Access::all()) };";
+    exposed_memory_yields_no_bytes, E0308:
+        "let _: &[u8] = &window;",
+        but "let _: &[u8] = &buffer;";
+    a_ud_qp_cannot_write, E0308:
+        "ud.send.post(Request::write(buffer, place));",
+        but "rc.send.post(Request::write(buffer, place));";
+    a_ud_send_needs_an_address, E0308:
+        "ud.send.post(Request::send(buffer));",
+        but "ud.send.post(Request::datagram(buffer, &way, 2, 0));";
+    a_queue_has_one_batch_at_a_time, E0499:
+        "let batch = rc.send.batch(); rc.send.post(Request::send(buffer)); batch.commit();",
+        but "let batch = rc.send.batch(); batch.commit(); rc.send.post(Request::send(buffer));";
+    a_qp_cannot_be_reset_during_a_batch, E0499:
+        "let batch = rc.send.batch(); rc.reset([&mut cq]); batch.commit();",
+        but "let batch = rc.send.batch(); batch.commit(); rc.reset([&mut cq]);";
+    a_qp_cannot_be_reset_while_a_half_is_away, E0382:
+        "send_to_thread(rc.recv); rc.reset([&mut cq]);",
+        but "rc.reset([&mut cq]); send_to_thread(rc.recv);";
+    a_qp_cannot_be_reset_while_its_cq_is_polled, E0499:
+        "std::thread::scope(|it| { it.spawn(|| cq.poll()); rc.reset([&mut cq]); });",
+        but "std::thread::scope(|it| { it.spawn(|| cq.poll()); }); rc.reset([&mut cq]);";
+    two_threads_cannot_post_to_one_queue, E0499:
+        "let (one, two) = (&mut rc.send, &mut rc.send); send_to_thread((one, two));",
+        but "let (one, two) = (&mut rc.send, &mut rc.recv); send_to_thread((one, two));";
+    data_cannot_be_made_up, E0277:
+        "struct Own; impl Data for Own {}",
+        but "struct Own; trait Data {} impl Data for Own {}";
+}

@@ -4,7 +4,7 @@ CARGO_TARGET_DIR ?= target
 RELEASE = $(CARGO_TARGET_DIR)/release
 export PREFIX DESTDIR
 
-.PHONY: build deps lint test test-all bench-adapter
+.PHONY: build deps lint test test-all bench-adapter soak loom
 
 build: $(RELEASE)/built
 
@@ -28,6 +28,14 @@ test: lint
 # The same, with the full matrix of programs, chips and providers.
 test-all: lint
 	BNXT_RE_TEST_ALL=1 $(CARGO) test --workspace --all-features
+
+# Ten million mixed requests on every profile, with loss, errors and resets.
+soak:
+	BNXT_RE_SOAK_REQUESTS=10000000 $(CARGO) test --test api soak::under_loss -- --nocapture
+
+# Every interleaving of the hand-offs between poster, poller and destroyer.
+loom:
+	$(CARGO) test -p bnxt-re-loom
 
 # The software adapter between two processes, beside loopback TCP.
 bench-adapter: deps

@@ -42,6 +42,7 @@ pub mod kernel;
 pub mod queue;
 #[doc(hidden)]
 pub mod resource;
+mod sync;
 mod verbs;
 #[doc(hidden)]
 pub mod wqe;

@@ -1,10 +1,9 @@
 //! How other threads reach a poller, which takes no lock: they leave mail, and raise a flag.
 
-use std::sync::atomic::{AtomicU8, Ordering};
-
-use parking_lot::Mutex;
+use std::sync::atomic::Ordering;
 
 use super::link::{Handle, RecvLink, SendLink};
+use crate::sync::{AtomicU8, Mutex};
 
 pub enum Mail<T> {
     AttachSends(SendLink<T>),

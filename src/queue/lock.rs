@@ -1,10 +1,11 @@
 //! The lock for queues that several threads share.
 #![expect(unsafe_code, reason = "a lock hands out its contents")]
 
-use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
+
+use crate::sync::{AtomicBool, UnsafeCell, spin_loop, yield_now};
 
 /// A lock that costs one atomic exchange. A sleeping mutex costs two, which is a third of a post.
 pub struct SpinLock<T> {
@@ -61,9 +62,9 @@ fn wait_for(held: &AtomicBool) {
             if !held.load(Ordering::Relaxed) && !held.swap(true, Ordering::Acquire) {
                 return;
             }
-            std::hint::spin_loop();
+            spin_loop();
         }
-        std::thread::yield_now();
+        yield_now();
     }
 }
 

@@ -5,11 +5,11 @@
 //! positions outside `retired..posted`. One poster and one poller share it without a lock.
 #![expect(unsafe_code, reason = "a single-producer, single-consumer ring")]
 
-use std::cell::UnsafeCell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::Ordering;
 
 use crate::abi::outcome::Opcode;
+use crate::sync::{AtomicU32, UnsafeCell};
 
 /// What a request keeps alive until it retires. The default is nothing.
 pub trait Held: Default + Send + 'static {

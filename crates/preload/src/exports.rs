@@ -3,6 +3,9 @@
 
 use std::ffi::{CStr, c_char};
 
+use bnxt_re::kernel::boundary::DOORBELL_SYMBOL;
+use bnxt_re_sim::Side;
+
 use crate::controls;
 use crate::process::Process;
 
@@ -13,6 +16,22 @@ pub extern "C" fn bnxt_re_software_doorbell(register: usize, value: u64) {
         Some(process) if register == 0 => process.doorbell.idle(),
         Some(process) => process.doorbell.ring(register, value),
         None => {}
+    }
+}
+
+/// Whether a benchmark has hidden [`bnxt_re_software_doorbell`] behind a null symbol. Doorbells are
+/// then stores to plain memory, for either provider, and the adapter never sees them.
+pub fn doorbells_are_plain() -> bool {
+    // SAFETY: the name is a C string.
+    unsafe { libc::dlsym(libc::RTLD_DEFAULT, DOORBELL_SYMBOL.as_ptr()) }.is_null()
+}
+
+/// For such a benchmark: writes the CQEs for a QP's next `count` sends or receives.
+#[unsafe(no_mangle)]
+pub extern "C" fn bnxt_re_software_complete(qp: u32, receives: bool, count: u32) {
+    let side = if receives { Side::Receive } else { Side::Send };
+    if let Some(process) = Process::running() {
+        process.adapter.controls().complete(qp, side, count);
     }
 }
 

@@ -6,6 +6,7 @@ use std::{io, mem, slice};
 
 use super::{Hidden, errno, interpose, set_errno, to_c};
 use crate::descriptors::{self, Node};
+use crate::exports::doorbells_are_plain;
 use crate::process::Process;
 
 /// `_IOWR(0x1b, 1, struct ib_uverbs_ioctl_hdr)`. The kernel ignores a request's upper half.
@@ -53,6 +54,7 @@ fn map(
         .map(offset as u64, length, protection & libc::PROT_WRITE != 0)?;
     // Stock maps its doorbells write-only. Our provider never does, and needs no trap.
     if protection == libc::PROT_WRITE
+        && !doorbells_are_plain()
         && Process::start()?
             .adapter
             .is_doorbell(mapping.as_ptr().addr())

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use std::{mem, ptr};
 
 use super::{errno, to_c};
-use crate::exports::bnxt_re_software_doorbell;
+use crate::exports::{bnxt_re_software_doorbell, doorbells_are_plain};
 
 const STOCK_LIBRARY: &str = "libbnxt_re-rdmav";
 
@@ -80,6 +80,7 @@ unsafe extern "C" fn ibv_open_device(device: *mut c_void) -> *mut Context {
         let opened = open_device(device);
         if let Some(context) = opened.as_mut()
             && is_stock(context.poll_cq)
+            && !doorbells_are_plain()
         {
             STOCK_POLL_CQ.get_or_init(|| context.poll_cq);
             context.poll_cq = poll_cq;

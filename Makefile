@@ -74,3 +74,20 @@ deb: build
 # Each way to install and to depend on the last commit, tried with the checkout gone.
 test-install: deps
 	scripts/test-install
+
+.PHONY: bench bench-instructions bench-docs
+
+BENCH = $(CARGO) bench --workspace --all-features --bench
+
+# What post and poll cost: stock, our C provider, the Rust layers and a bare loop.
+bench: deps
+	$(BENCH) comparison
+
+# Fails if a path runs more instructions than docs/performance.md records.
+bench-instructions: deps
+	$(BENCH) instructions
+
+# Rewrites the figures and the chart of docs/performance.md. The machine should be idle.
+bench-docs: deps
+	$(BENCH) comparison -- --record
+	$(BENCH) instructions -- --record

@@ -9,7 +9,7 @@ use bnxt_re::{Remote, Sge};
 use bnxt_re_sim::Profile;
 
 /// The requests of one round, between two readings of the clock.
-const BATCH: usize = 256;
+pub const BATCH: usize = 256;
 /// The requests that share a doorbell, or a CQE.
 const CHAIN: usize = 16;
 const MESSAGE_BYTES: usize = 64;

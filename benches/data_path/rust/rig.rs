@@ -21,7 +21,7 @@ impl Rig {
         let adapter = Adapter::new(profile);
         adapter.controls().plain_doorbells();
         let context = adapter.open()?;
-        let (pd, cq) = (context.alloc_pd()?, context.create_cq(CQ_DEPTH)?);
+        let (pd, mut cq) = (context.alloc_pd()?, context.create_cq(CQ_DEPTH)?);
         let srq = pd.create_srq(BATCH as u32, SGES)?;
         let (count, depth) = match row {
             Row::PollQps(count) => (count, BATCH.div_ceil(count) as u32),
@@ -41,6 +41,8 @@ impl Rig {
             qp.connect(&itself, &itself).map(|()| qp)
         };
         let qps = (0..count).map(connected).collect::<Result<_, _>>()?;
+        // The poller learns of new QPs at its next poll.
+        assert!(cq.poll()?.is_none());
         Ok(Self {
             qps,
             srq,

@@ -1,0 +1,40 @@
+//! What is measured: the C program on either provider, and the Rust rows.
+
+#[expect(dead_code, unused_imports, reason = "the tests use the rest")]
+#[path = "../../tests/programs/harness/mod.rs"]
+pub mod harness;
+#[path = "../../../../benches/data_path/rust/mod.rs"]
+pub mod rust;
+
+use bnxt_re_sim::Profile;
+use harness::{Outcome, Running, Sandbox, Setup};
+
+pub const PROFILES: [Profile; 2] = [Profile::P5, Profile::P7];
+
+/// The rows of the Rust layers, and those that only verbs has.
+pub fn rows() -> impl Iterator<Item = &'static str> {
+    let shared = rust::ROWS.into_iter().map(|(name, _)| name);
+    shared.chain(["wr_write", "wr_chain_16", "poll_extended_16"])
+}
+
+pub fn rust_row(name: &str) -> Option<rust::Row> {
+    let mut rows = rust::ROWS.into_iter();
+    rows.find_map(|(known, row)| (known == name).then_some(row))
+}
+
+/// Where `./data_path` runs with doorbells that are plain memory.
+pub struct CSide(pub Sandbox);
+
+impl CSide {
+    pub fn new() -> Self {
+        let sandbox = Sandbox::with_c_program("data_path");
+        sandbox.import_c_library("plain_doorbells");
+        Self(sandbox)
+    }
+
+    pub fn run(&self, setup: Setup, line: &str) -> Outcome {
+        let mut command = self.0.command(setup, line);
+        command.env("LD_PRELOAD", self.0.path("libplain_doorbells.so"));
+        Running::start(&mut command).finish()
+    }
+}

@@ -85,9 +85,11 @@ bench: deps
 
 # Fails if a path runs more instructions than docs/performance.md records.
 bench-instructions: deps
+	scripts/install-deps valgrind
 	$(BENCH) instructions
 
 # Rewrites the figures and the chart of docs/performance.md. The machine should be idle.
 bench-docs: deps
+	scripts/install-deps valgrind
 	$(BENCH) comparison -- --record
 	$(BENCH) instructions -- --record

@@ -225,9 +225,8 @@ impl<const SAFE: bool> Bench<SAFE> {
             Work::Receive | Work::SharedReceive => Side::Receive,
             Work::Write | Work::Inline | Work::Chain => Side::Send,
         };
-        self.adapter
-            .controls()
-            .complete(self.poster.qp.number(), side, count as u32);
+        let controls = self.adapter.controls();
+        assert!(controls.complete(self.poster.qp.number(), side, count as u32));
     }
 
     fn round(&mut self, row: Row) -> Duration {
@@ -285,9 +284,8 @@ impl<const SAFE: bool> Bench<SAFE> {
             let elapsed = poster.post(Work::Write);
             meeting.attend();
             poster.pool.append(&mut returned.lock());
-            adapter
-                .controls()
-                .complete(poster.qp.number(), Side::Send, BATCH as u32);
+            let controls = adapter.controls();
+            assert!(controls.complete(poster.qp.number(), Side::Send, BATCH as u32));
             elapsed
         };
         thread::scope(|scope| {

@@ -26,13 +26,11 @@ pub fn doorbells_are_plain() -> bool {
     unsafe { libc::dlsym(libc::RTLD_DEFAULT, DOORBELL_SYMBOL.as_ptr()) }.is_null()
 }
 
-/// For such a benchmark: writes the CQEs for a QP's next `count` sends or receives.
+/// For such a benchmark: writes the CQEs for a QP's next `count` sends or receives, if it can.
 #[unsafe(no_mangle)]
-pub extern "C" fn bnxt_re_software_complete(qp: u32, receives: bool, count: u32) {
+pub extern "C" fn bnxt_re_software_complete(qp: u32, receives: bool, count: u32) -> bool {
     let side = if receives { Side::Receive } else { Side::Send };
-    if let Some(process) = Process::running() {
-        process.adapter.controls().complete(qp, side, count);
-    }
+    Process::running().is_some_and(|process| process.adapter.controls().complete(qp, side, count))
 }
 
 /// For this project's C tests: works one of the adapter's test controls. Gives -1 on failure.

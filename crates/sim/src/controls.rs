@@ -153,12 +153,14 @@ impl Controls<'_> {
     }
 
     /// Writes the CQEs for the next `count` WQEs in one of an RC QP's rings, and moves no data.
-    pub fn complete(&self, qp: u32, side: Side, count: u32) {
+    /// False if there is no such QP, or the ring has no such WQEs.
+    #[must_use]
+    pub fn complete(&self, qp: u32, side: Side, count: u32) -> bool {
         self.with(|device| match side {
             Side::Send => device.nic.complete_sends(qp, count),
             Side::Receive => device.nic.complete_receives(qp, count),
         })
-        .expect("the QP has posted that many requests");
+        .is_some()
     }
 
     /// Moves a QP to the error state and raises `QP_FATAL`.

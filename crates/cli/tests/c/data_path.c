@@ -10,7 +10,7 @@
 #include <stdatomic.h>
 #include <unistd.h>
 
-enum { BATCH = 256, CHAIN = 16, MESSAGE_BYTES = 64, SGES = 2, MOST_QPS = 1000 };
+enum { BATCH = 256, CHAIN = 16, MESSAGE_BYTES = 64, SGES = 2, ID = 7, MOST_QPS = 1000 };
 enum { CQ_DEPTH = 4 * BATCH, DEEP_CQ = 64 * CQ_DEPTH };
 /* What a row needs besides one plain QP on a plain CQ. */
 enum { SHARED = 1, BUILDER = 2, EXTENDED = 4 };
@@ -24,14 +24,14 @@ struct row {
 };
 
 /* The shim's way to have CQEs written. */
-static void (*complete)(uint32_t qp, bool receives, uint32_t count);
+static bool (*complete)(uint32_t qp, bool receives, uint32_t count);
 static struct ibv_cq *cq;
 static struct ibv_cq_ex *extended_cq;
 static struct ibv_srq *srq;
 static struct end ends[MOST_QPS];
 static struct ibv_sge sge;
 static struct ibv_send_wr write_request, inline_request, chain[CHAIN];
-/* Gives the ids and lengths a use. Only the poller touches this cache line. */
+/* Gives the lengths a use. Only the poller touches this cache line. */
 static struct { _Alignas(128) volatile uint64_t sum; } seen;
 
 /* Callgrind finds these two by name. */
@@ -84,7 +84,7 @@ static inline void build_writes(int per_doorbell)
 	for (int i = 0; i < BATCH; i += per_doorbell) {
 		ibv_wr_start(qp);
 		for (int nth = 1; nth <= per_doorbell; nth++) {
-			qp->wr_id = nth;
+			qp->wr_id = nth == per_doorbell ? ID : 0;
 			qp->wr_flags = nth == per_doorbell ? IBV_SEND_SIGNALED : 0;
 			ibv_wr_rdma_write(qp, mr->rkey, (uintptr_t)target);
 			ibv_wr_set_sge(qp, sge.lkey, sge.addr, sge.length);
@@ -105,7 +105,7 @@ static void build_chains(void)
 
 static void post_receives(void)
 {
-	struct ibv_recv_wr wr = { .wr_id = 1, .sg_list = &sge, .num_sge = 1 }, *bad;
+	struct ibv_recv_wr wr = { .wr_id = ID, .sg_list = &sge, .num_sge = 1 }, *bad;
 
 	for (int i = 0; i < BATCH; i++)
 		OK(srq ? ibv_post_srq_recv(srq, &wr, &bad) : ibv_post_recv(ends[0].qp, &wr, &bad));
@@ -120,7 +120,8 @@ static inline void take(int completions, int at_once)
 		EQUAL(ibv_poll_cq(cq, at_once, wcs), at_once);
 		for (int nth = 0; nth < at_once; nth++) {
 			OK(wcs[nth].status);
-			sum += wcs[nth].wr_id + wcs[nth].byte_len;
+			EQUAL(wcs[nth].wr_id, ID);
+			sum += wcs[nth].byte_len;
 		}
 	}
 	seen.sum = sum;
@@ -163,7 +164,8 @@ static void poll_extended(void)
 		for (int nth = 0; nth < CHAIN; nth++) {
 			OK(nth ? ibv_next_poll(extended_cq) : ibv_start_poll(extended_cq, &attr));
 			OK(extended_cq->status);
-			sum += extended_cq->wr_id + ibv_wc_read_byte_len(extended_cq);
+			EQUAL(extended_cq->wr_id, ID);
+			sum += ibv_wc_read_byte_len(extended_cq);
 		}
 		ibv_end_poll(extended_cq);
 	}
@@ -172,7 +174,7 @@ static void poll_extended(void)
 
 static void complete_batch(const struct row *row)
 {
-	complete(ends[0].qp->qp_num, row->post == post_receives, BATCH);
+	CHECK(complete(ends[0].qp->qp_num, row->post == post_receives, BATCH));
 }
 
 static double time_posts(const struct row *row)
@@ -196,7 +198,7 @@ static double time_polls(const struct row *row)
 static void write_from(struct end *end)
 {
 	OK(post(end, &write_request));
-	complete(end->qp->qp_num, false, 1);
+	CHECK(complete(end->qp->qp_num, false, 1));
 }
 
 static double time_turns(const struct row *row)
@@ -383,8 +385,8 @@ static void make_requests(void)
 	struct end end = { .shape = RC };
 
 	sge = span(source, MESSAGE_BYTES);
-	write_request = request(&end, IBV_WR_RDMA_WRITE, 1, &sge, 1);
-	inline_request = request(&end, IBV_WR_SEND, 1, &sge, 1);
+	write_request = request(&end, IBV_WR_RDMA_WRITE, ID, &sge, 1);
+	inline_request = request(&end, IBV_WR_SEND, ID, &sge, 1);
 	inline_request.send_flags |= IBV_SEND_INLINE;
 	for (int i = 0; i < CHAIN; i++)
 		chain[i] = write_request;

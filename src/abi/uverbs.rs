@@ -54,7 +54,8 @@ pub mod event {
     pub const GID_CHANGE: u32 = 18;
 
     /// Those after which a QP is in the error state.
-    pub const QP_FAILURES: [u32; 4] = [
+    pub const QP_FAILURES: [u32; 5] = [
+        LAST_WQE_REACHED,
         QP_FATAL,
         QP_REQUEST_ERROR,
         QP_ACCESS_ERROR,

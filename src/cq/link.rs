@@ -58,6 +58,10 @@ impl<T: Held> InOrder<T> {
         }
     }
 
+    pub fn outstanding(&mut self) -> u32 {
+        self.shadow.outstanding()
+    }
+
     fn step(&mut self, count: u32) {
         self.index = (self.index + count) % self.entries;
     }

@@ -17,8 +17,8 @@ pub enum Mail<T> {
 /// Reasons for a poll to do more than look at the ring.
 pub mod attention {
     pub const MAIL: u8 = 1;
-    /// CQEs that were taken out of the ring come before it.
-    pub const CARRIED: u8 = 2;
+    /// Flushes, or CQEs that were taken out of the ring, come before it.
+    pub const BACKLOG: u8 = 2;
     /// A QP has failed, so an empty ring may still mean completions.
     pub const FAILED: u8 = 4;
     /// The adapter is software, which works while the poller has nothing to do.

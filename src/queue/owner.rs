@@ -22,9 +22,15 @@ pub trait Owner: Send + Sync {
     /// Moves the QP from RTS to RTS.
     fn prevent_stall(&self);
 
-    /// An error CQE has come, but no terminal CQE: makes sure that the device has stopped.
-    fn stop(&self);
+    /// Makes sure that the device has stopped with the QP. Returns false if the kernel refuses.
+    fn stop(&self, evidence: Evidence) -> bool;
+}
 
-    /// A terminal CQE has come, so the device has stopped.
-    fn stopped(&self);
+/// What shows that a QP has failed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Evidence {
+    /// An error CQE or an async event. The device may still be at work on other requests.
+    Failure,
+    /// A terminal CQE. The device has stopped, as far as that CQ goes.
+    Terminal,
 }

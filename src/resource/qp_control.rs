@@ -15,7 +15,7 @@ use crate::cq::mailbox::Mail;
 use crate::error::{Error, Result, within};
 use crate::kernel::object::Object;
 use crate::queue::memory::Pages;
-use crate::queue::owner::{Owner, SendSettings};
+use crate::queue::owner::{Evidence, Owner, SendSettings};
 use crate::queue::shadow::{Held, Shadow};
 use crate::queue::size::QpCapacity;
 
@@ -178,7 +178,7 @@ impl<T: Held> Qp<T> {
         let was_reset = self.control.lock().was_reset;
         // The event may be older than a reset. Then a query settles it, and flushes if need be.
         if fatal && (!was_reset || self.query(QpMask::STATE.bits()).is_err()) {
-            self.stop();
+            self.stop(Evidence::Failure);
         }
     }
 }
@@ -235,24 +235,21 @@ impl<T: Held> Owner for Qp<T> {
         }
     }
 
-    fn stop(&self) {
+    fn stop(&self, evidence: Evidence) -> bool {
         let mut control = self.control.lock();
         if matches!(control.state, QpState::Reset | QpState::Error) {
-            return;
+            return true;
         }
-        match self.tell_kernel(move_to(QpState::Error)) {
-            Err(error) if !self.object.uverbs().is_removal(&error) => {
-                tracing::warn!(%error, qp = self.number, "a failed QP keeps its requests for now");
-            }
-            _ => self.enter(&mut control, QpState::Error),
+        let proven = evidence == Evidence::Terminal && self.cqs().count() == 1;
+        if !proven
+            && let Err(error) = self.tell_kernel(move_to(QpState::Error))
+            && !self.object.uverbs().is_removal(&error)
+        {
+            tracing::warn!(%error, qp = self.number, "a failed QP keeps its requests for now");
+            return false;
         }
-    }
-
-    fn stopped(&self) {
-        let mut control = self.control.lock();
-        if control.state != QpState::Reset {
-            self.enter(&mut control, QpState::Error);
-        }
+        self.enter(&mut control, QpState::Error);
+        true
     }
 }
 

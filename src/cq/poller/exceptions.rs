@@ -7,6 +7,7 @@ use crate::cq::link::{Handle, SendLink};
 use crate::cq::mailbox::attention;
 use crate::cq::retired::Retired;
 use crate::error::{Error, Result};
+use crate::queue::owner::Evidence;
 use crate::queue::shadow::Held;
 
 /// What one look at a CQE gave.
@@ -44,6 +45,11 @@ impl<T: Held> Poller<T> {
             if self.mailbox.attention() & attention::MAIL != 0 {
                 self.read_mail();
             }
+            if self.carried.is_empty()
+                && let Some(flushed) = self.flush_overdue()
+            {
+                return Ok(Some(flushed));
+            }
             if let Some(cqe) = self.carried.front().copied().or_else(|| self.ring.peek()) {
                 match self.consume(&cqe) {
                     Ok(None) => continue,
@@ -55,10 +61,9 @@ impl<T: Held> Poller<T> {
                     outcome => return outcome,
                 }
             }
-            if self.stop_failing() {
+            if self.retry_stops() {
                 continue;
             }
-            // The ring was empty after these QPs had stopped, so no CQE of theirs is to come.
             return Ok(self.flush_one());
         }
     }
@@ -93,7 +98,7 @@ impl<T: Held> Poller<T> {
 
     fn step_over(&mut self) {
         match self.carried.pop_front() {
-            Some(_) => self.note_carried(),
+            Some(_) => self.note_backlog(),
             None => self.ring.advance(),
         }
     }
@@ -114,7 +119,7 @@ impl<T: Held> Poller<T> {
                     .ok_or_else(unknown)?;
                 let step = decode_send(link, cqe);
                 if cqe.status() != 0 {
-                    self.note_failing(handle);
+                    self.stop(handle, Evidence::Failure);
                 }
                 step
             }
@@ -137,7 +142,7 @@ impl<T: Held> Poller<T> {
         let status = cqe.status();
         let survivable = cqe.cqe_type() != cqe_type::RECEIVE_RC && status == RECEIVE_LENGTH_ERROR;
         if status != 0 && !survivable {
-            self.note_failing(handle);
+            self.stop(handle, Evidence::Failure);
         }
         Some(match retired {
             None => Err(bad_cqe(
@@ -153,7 +158,7 @@ impl<T: Held> Poller<T> {
 
     /// The sends before a terminal CQE's index have succeeded. The rest are left to the flush.
     fn decode_terminal(&mut self, cqe: &Cqe, handle: Handle) -> Option<Result<Step<T>>> {
-        let owner = self.owner(handle)?;
+        self.owner(handle)?;
         if let Some(link) = self.sends.find(handle.send_seat(), handle)
             && !(link.flushing || link.failed)
             && cqe.send_index() != NO_INDEX
@@ -166,9 +171,7 @@ impl<T: Held> Poller<T> {
                 spent: false,
             }));
         }
-        if let Some(owner) = owner.upgrade() {
-            owner.stopped();
-        }
+        self.stop(handle, Evidence::Terminal);
         Some(Ok(Step::last(None)))
     }
 }

@@ -1,7 +1,7 @@
 //! QPs that come and go: attaching, flushing, and purging on reset and destroy.
 //!
 //! A request is flushed only when the device has provably stopped with its QP, which a terminal
-//! CQE or the kernel shows, and the ring has been seen empty after that.
+//! CQE or the kernel shows, and the CQEs in the ring by then have been polled.
 
 use std::sync::Weak;
 
@@ -9,7 +9,7 @@ use super::Poller;
 use crate::cq::link::{Handle, Receives};
 use crate::cq::mailbox::{Mail, attention};
 use crate::cq::retired::Retired;
-use crate::queue::owner::Owner;
+use crate::queue::owner::{Evidence, Owner};
 use crate::queue::shadow::Held;
 
 impl<T: Held> Poller<T> {
@@ -21,10 +21,7 @@ impl<T: Held> Poller<T> {
             match letter {
                 Mail::AttachSends(link) => self.sends.insert(link.handle.send_seat(), link),
                 Mail::AttachReceives(link) => self.receives.insert(link.handle.recv_seat(), link),
-                Mail::Stopped(handle) => {
-                    self.stopped.push(handle);
-                    self.mailbox.set(attention::FAILED, true);
-                }
+                Mail::Stopped(handle) => self.note_stopped(handle),
                 Mail::Detach(handle) => self.detach_known(handle),
             }
         }
@@ -55,23 +52,48 @@ impl<T: Held> Poller<T> {
             .cloned()
     }
 
-    pub(super) fn note_failing(&mut self, handle: Handle) {
-        if self.failing.last() != Some(&handle) {
-            self.failing.push(handle);
+    /// Has a QP stopped. The answer comes by mail, to both its CQs.
+    pub(super) fn stop(&mut self, handle: Handle, evidence: Evidence) {
+        let owner = self.owner(handle).and_then(|owner| owner.upgrade());
+        if owner.is_some_and(|owner| !owner.stop(evidence)) && !self.unstopped.contains(&handle) {
+            self.unstopped.push(handle);
+            self.mailbox.set(attention::FAILED, true);
         }
-        self.mailbox.set(attention::FAILED, true);
     }
 
-    /// With the ring empty, no terminal CQE is in sight: asks the kernel to stop the QPs that have
-    /// failed. Returns whether there were any.
-    pub(super) fn stop_failing(&mut self) -> bool {
-        let failing = std::mem::take(&mut self.failing);
-        for &handle in &failing {
-            if let Some(owner) = self.owner(handle).and_then(|owner| owner.upgrade()) {
-                owner.stop();
-            }
+    /// Asks again where the kernel has refused. Returns whether any QP has stopped now.
+    pub(super) fn retry_stops(&mut self) -> bool {
+        let unstopped = std::mem::take(&mut self.unstopped);
+        unstopped
+            .iter()
+            .for_each(|&handle| self.stop(handle, Evidence::Failure));
+        self.unstopped.len() < unstopped.len()
+    }
+
+    /// Any true completions of the QP are in the ring by now, and come first.
+    fn note_stopped(&mut self, handle: Handle) {
+        let sends = self.sends.find(handle.send_seat(), handle);
+        self.overdue += sends.map_or(0, |link| u64::from(link.queue.outstanding()));
+        if let Some(Receives::Own(queue)) = self
+            .receives
+            .find(handle.recv_seat(), handle)
+            .map(|link| &mut link.queue)
+        {
+            self.overdue += u64::from(queue.outstanding());
         }
-        !failing.is_empty()
+        self.stopped.push(handle);
+        self.mailbox.set(attention::FAILED, true);
+        self.carry_waiting();
+    }
+
+    /// What was outstanding at a stop goes before the ring, so that a busy CQ cannot hold it up.
+    /// Later posts go after the ring, so that they cannot hold that up.
+    pub(super) fn flush_overdue(&mut self) -> Option<Retired<T>> {
+        let left = self.overdue.checked_sub(1)?;
+        let flushed = self.flush_one();
+        self.overdue = if flushed.is_some() { left } else { 0 };
+        self.note_backlog();
+        flushed
     }
 
     /// Flushes the oldest request of a stopped QP. An SRQ's receives are not the QP's to flush.
@@ -136,12 +158,12 @@ impl<T: Held> Poller<T> {
             }
             !ours
         });
-        self.note_carried();
-        self.failing.retain(|other| *other != handle);
+        self.note_backlog();
+        self.unstopped.retain(|other| *other != handle);
         self.stopped.retain(|other| *other != handle);
         self.mailbox.set(
             attention::FAILED,
-            !(self.failing.is_empty() && self.stopped.is_empty()),
+            !(self.unstopped.is_empty() && self.stopped.is_empty()),
         );
         outstanding
     }

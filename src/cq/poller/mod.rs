@@ -29,14 +29,16 @@ pub struct Poller<T> {
     sends: Table<InOrder<T>>,
     receives: Table<Receives<T>>,
     mailbox: Arc<Mailbox<T>>,
-    /// CQEs that a resize or a purge has taken out of the ring.
+    /// CQEs that a resize, a stop or a purge has taken out of the ring.
     carried: VecDeque<Cqe>,
     /// The size of the ring that the device moves to at its cut-off CQE.
     resizing_to: Option<CqSize>,
-    /// QPs that gave an error CQE, and that the device may not have stopped yet.
-    failing: Vec<Handle>,
+    /// QPs that have failed, and that the kernel has refused to stop.
+    unstopped: Vec<Handle>,
     /// QPs that the device has stopped. They stay here, since they can still be posted to.
     stopped: Vec<Handle>,
+    /// How many flushes come before the ring.
+    overdue: u64,
     toggle_page: Option<TogglePage>,
     doorbells: Arc<DoorbellPage>,
     backing: Arc<Backing>,
@@ -62,7 +64,8 @@ impl<T: Held> Poller<T> {
             mailbox: Arc::new(Mailbox::new(attention)),
             carried: VecDeque::new(),
             resizing_to: None,
-            failing: Vec::new(),
+            unstopped: Vec::new(),
+            overdue: 0,
             stopped: Vec::new(),
             toggle_page,
             doorbells,
@@ -105,7 +108,7 @@ impl<T: Held> Poller<T> {
     /// Whether [`poll_routinely`](Self::poll_routinely) may be used.
     #[inline(always)]
     pub fn ring_comes_first(&self) -> bool {
-        self.mailbox.attention() & (attention::MAIL | attention::CARRIED) == 0
+        self.mailbox.attention() & (attention::MAIL | attention::BACKLOG) == 0
     }
 
     /// Whether a poll would find nothing to do.

@@ -128,12 +128,14 @@ impl<T: Held> Poller<T> {
                 left -= 1;
             }
         }
-        self.note_carried();
+        self.note_backlog();
     }
 
-    pub(super) fn note_carried(&self) {
-        self.mailbox
-            .set(attention::CARRIED, !self.carried.is_empty());
+    pub(super) fn note_backlog(&self) {
+        self.mailbox.set(
+            attention::BACKLOG,
+            !self.carried.is_empty() || self.overdue > 0,
+        );
     }
 
     pub(super) fn ends_resize(&self, cqe: &Cqe) -> bool {

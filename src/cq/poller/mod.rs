@@ -83,7 +83,8 @@ impl<T: Held> Poller<T> {
 
     /// How many completions it holds.
     pub fn depth(&self) -> u32 {
-        self.ring.size().depth
+        let now = self.ring.size().depth;
+        self.resizing_to.map_or(now, |next| next.depth.min(now))
     }
 
     /// Where the next CQE will appear. Every ring stays mapped as long as the CQ exists.

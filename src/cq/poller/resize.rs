@@ -60,7 +60,8 @@ impl<T: Held> Poller<T> {
                 waiting,
             ));
         }
-        if size.entries == self.ring.size().entries && depth <= self.depth() {
+        let same_ring = size.entries == self.ring.size().entries;
+        if depth == self.depth() || same_ring && depth < self.depth() {
             return Ok(());
         }
         self.start_resize(size)?;

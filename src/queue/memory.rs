@@ -35,15 +35,8 @@ impl Pages {
         let allocate = || -> io::Result<_> {
             let bytes = bytes.checked_next_multiple_of(page_size());
             let bytes = bytes.ok_or_else(|| io::Error::from_raw_os_error(libc::ENOMEM))?;
-            let pages = from
-                .and_then(|it| it.allocate(bytes))
-                .unwrap_or_else(|| Self::map(bytes))?;
-            // After a fork, copy-on-write could part the parent from the pages that are pinned.
-            // Borrowed memory may be part of a huge page, which cannot be split for this.
-            match pages.advise(libc::MADV_DONTFORK) {
-                Err(error) if matches!(pages.source, Source::Mapped { .. }) => Err(error),
-                _ => Ok(pages),
-            }
+            from.and_then(|it| it.allocate(bytes))
+                .unwrap_or_else(|| Self::map(bytes))
         };
         allocate().map_err(Error::kernel(verb))
     }
@@ -51,14 +44,16 @@ impl Pages {
     fn map(bytes: usize) -> io::Result<Self> {
         let mapping = MmapRaw::from(MmapOptions::new().len(bytes).map_anon()?);
         let address = mapping.as_mut_ptr().expose_provenance();
-        Ok(Self {
+        let pages = Self {
             address,
             bytes,
             source: Source::Mapped { _mapping: mapping },
-        })
+        };
+        // After a fork, copy-on-write could part the parent from the pages that are pinned.
+        pages.advise(libc::MADV_DONTFORK).map(|()| pages)
     }
 
-    /// Takes memory from an [`Allocator`]'s caller, and zeroes it.
+    /// Takes memory from an [`Allocator`]'s caller, and zeroes it. Forks are that one's concern.
     ///
     /// # Safety
     /// The memory must be writable, and be used for nothing else until `give_back` is called.
@@ -127,8 +122,6 @@ impl Pages {
 impl Drop for Pages {
     fn drop(&mut self) {
         if let Source::Borrowed { give_back } = &self.source {
-            // This fails only where the advice against forking failed too.
-            let _ = self.advise(libc::MADV_DOFORK);
             give_back();
         }
     }

@@ -1,6 +1,7 @@
 //! Completion queues.
 
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::sync::atomic::Ordering;
 
 use bnxt_re::cq::poller::Poller;
 use bnxt_re::cq::retired::{Extras, Retired};
@@ -10,7 +11,9 @@ use libc::c_int;
 
 use crate::c::{ibv_comp_channel, ibv_context, ibv_cq_ex, ibv_wc};
 use crate::context::{Context, await_acknowledgements, user_handle};
-use crate::objects::{Cq, CqState, Lookout, PdState, Polling, QueueLock, Sight};
+use crate::lock::{QueueLock, this_thread};
+use crate::lookout::{Lookout, Sight};
+use crate::objects::{Cq, CqState, PdState, Polling};
 use crate::report::{explain, guarded, pointer, status};
 
 pub struct CqOptions<'a> {
@@ -43,6 +46,7 @@ pub unsafe fn create(context: *mut ibv_context, options: CqOptions<'_>) -> Resul
     let polling = QueueLock::new(polling, options.single_threaded);
     let state = CqState {
         lookout,
+        iterating: 0.into(),
         polling,
         cq,
         _pd: options.pd.cloned(),
@@ -221,10 +225,16 @@ unsafe extern "C" fn poll_locked(
 }
 
 pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq_ex, solicited_only: c_int) -> c_int {
-    // SAFETY: the CQ is live.
-    unsafe { Cq::state(cq).polling.lock() }
-        .poller
-        .arm(solicited_only != 0);
+    // SAFETY: the CQ is live. A thread that is iterating has kept the lock, and may arm meanwhile.
+    unsafe {
+        let (state, solicited_only) = (Cq::state(cq), solicited_only != 0);
+        match state.iterating.load(Ordering::Relaxed) == this_thread() {
+            true => ManuallyDrop::new(state.polling.resume())
+                .poller
+                .arm(solicited_only),
+            false => state.polling.lock().poller.arm(solicited_only),
+        }
+    }
     0
 }
 

@@ -1,12 +1,15 @@
 //! The extended CQ, which is polled one completion at a time.
 
 use std::mem::{ManuallyDrop, MaybeUninit};
+use std::sync::atomic::Ordering;
 
 use libc::c_int;
 
 use crate::c::*;
 use crate::cq::{CqOptions, create};
-use crate::objects::{Cq, Pd, Polling, Sight};
+use crate::lock::this_thread;
+use crate::lookout::Sight;
+use crate::objects::{Cq, Pd, Polling};
 use crate::report::{only_known, pointer};
 
 pub unsafe extern "C" fn create_cq_ex(
@@ -102,6 +105,9 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: Option<&ibv_poll_cq_at
             Sight::Unclear => Cq::state(cq).lookout.idle(),
         }
         std::mem::forget(Cq::state(cq).polling.lock());
+        Cq::state(cq)
+            .iterating
+            .store(this_thread(), Ordering::Relaxed);
         let outcome = next_poll(cq);
         if outcome != 0 {
             end_poll(cq);
@@ -118,9 +124,7 @@ unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
 
 unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
     // SAFETY: `start_poll` has kept the lock.
-    unsafe {
-        Cq::state(cq)
-            .lookout
-            .follow(&Cq::state(cq).polling.resume().poller)
-    };
+    let (state, polling) = unsafe { (Cq::state(cq), Cq::state(cq).polling.resume()) };
+    state.iterating.store(0, Ordering::Relaxed);
+    state.lookout.follow(&polling.poller);
 }

@@ -28,6 +28,8 @@ mod domain;
 mod driver;
 mod flow;
 mod libibverbs;
+mod lock;
+mod lookout;
 mod memory;
 mod objects;
 mod post;

@@ -1,15 +1,11 @@
 //! What lies behind each of the program's pointers.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::AtomicUsize;
 
-use bnxt_re::abi::hardware::{Cqe, wqe_flag};
-use bnxt_re::cq::mailbox::Mailbox;
+use bnxt_re::abi::hardware::wqe_flag;
 use bnxt_re::cq::poller::Poller;
-use bnxt_re::cq::ring::Place;
 use bnxt_re::kernel::object::Object;
-use bnxt_re::queue::doorbell::DoorbellPage;
-use bnxt_re::queue::lock::{SpinGuard, SpinLock};
 use bnxt_re::queue::memory::Allocator;
 use bnxt_re::queue::recv::RecvRing;
 use bnxt_re::queue::send::{Head, Mark, SendRing};
@@ -21,6 +17,8 @@ use crate::c::private::verbs_mr;
 use crate::c::*;
 use crate::context::Wrapper;
 use crate::libibverbs::QP_TAIL_WORDS;
+use crate::lock::QueueLock;
+use crate::lookout::Lookout;
 
 /// A thread domain's state only counts its users.
 pub type Td = Wrapper<ibv_td, Arc<()>>;
@@ -67,47 +65,11 @@ pub struct AhState {
     pub child: Child,
 }
 
-/// A queue's lock, which is skipped if the program has promised to use it from one thread at a time.
-#[repr(align(64))]
-pub struct QueueLock<T> {
-    single_threaded: bool,
-    lock: SpinLock<T>,
-}
-
-impl<T> QueueLock<T> {
-    pub fn new(value: T, single_threaded: bool) -> Self {
-        Self {
-            single_threaded,
-            lock: SpinLock::new(value),
-        }
-    }
-
-    /// # Safety
-    /// The program must keep its promise.
-    #[inline(always)]
-    pub unsafe fn lock(&self) -> SpinGuard<'_, T> {
-        if self.single_threaded {
-            // SAFETY: passed on to the caller.
-            unsafe { self.lock.assume_locked() }
-        } else {
-            self.lock.lock()
-        }
-    }
-
-    /// Takes up a guard that an earlier verb forgot. Dropping it unlocks.
-    ///
-    /// # Safety
-    /// This thread must have forgotten one.
-    #[inline(always)]
-    pub unsafe fn resume(&self) -> SpinGuard<'_, T> {
-        // SAFETY: passed on to the caller.
-        unsafe { self.lock.assume_locked() }
-    }
-}
-
 pub struct CqState {
     pub lookout: Lookout,
     pub polling: QueueLock<Polling>,
+    /// The thread that is between `start_poll` and `end_poll`, or 0.
+    pub iterating: AtomicUsize,
     pub cq: Arc<cq::Cq<()>>,
     pub _pd: Option<PdState>,
 }
@@ -116,72 +78,6 @@ pub struct Polling {
     pub poller: Poller<()>,
     /// The completion that the extended interface is at.
     pub current: ibv_wc,
-}
-
-/// Lets a thread see that a CQ is empty without taking its lock.
-pub struct Lookout {
-    place: AtomicUsize,
-    mailbox: Arc<Mailbox<()>>,
-    doorbells: Arc<DoorbellPage>,
-}
-
-impl Lookout {
-    pub fn new(poller: &Poller<()>) -> Self {
-        Self {
-            place: poller.place().0.into(),
-            mailbox: poller.mailbox().clone(),
-            doorbells: poller.doorbells().clone(),
-        }
-    }
-
-    /// The lock's holder calls this before it unlocks.
-    #[inline(always)]
-    pub fn follow(&self, poller: &Poller<()>) {
-        self.place.store(poller.place().0, Ordering::Release);
-    }
-
-    /// Whether it has followed. That holds whenever the lock is free.
-    pub fn is_with(&self, poller: &Poller<()>) -> bool {
-        self.place.load(Ordering::Relaxed) == poller.place().0
-    }
-
-    /// Sends every poll to the lock, until the next [`follow`](Self::follow).
-    pub fn suspend(&self) {
-        static FILLED: Cqe = Cqe {
-            body: [0; 3],
-            trailer: 0,
-        };
-        self.place
-            .store((&raw const FILLED).expose_provenance(), Ordering::SeqCst);
-    }
-
-    #[inline(always)]
-    pub fn look(&self) -> Sight {
-        let place = self.place.load(Ordering::Acquire);
-        // SAFETY: a CQ's rings stay mapped as long as it exists.
-        if unsafe { Place(place).is_filled() } {
-            return Sight::Cqe;
-        }
-        // If the place has changed meanwhile, the ring may have been left in a resize.
-        std::sync::atomic::fence(Ordering::Acquire);
-        match self.mailbox.attention() == 0 && self.place.load(Ordering::Relaxed) == place {
-            true => Sight::Nothing,
-            false => Sight::Unclear,
-        }
-    }
-
-    /// Gives a software adapter its turn. That may yield the processor, so it needs no lock.
-    #[cold]
-    pub fn idle(&self) {
-        self.doorbells.idle();
-    }
-}
-
-pub enum Sight {
-    Nothing,
-    Cqe,
-    /// The ring seems empty, but the poller has other things to see to.
-    Unclear,
 }
 
 pub struct SrqState {
@@ -234,7 +130,7 @@ impl FlagTable {
 /// Where the `ibv_wr_*` calls stand.
 pub struct Batch {
     pub start: Mark,
-    /// The first failure. After it the batch takes nothing, and is rolled back at its end.
+    /// The first failure. The batch is then rolled back at its end.
     pub error: c_int,
     pub lacks: Lacks,
     pub head: Head,

@@ -10,7 +10,8 @@ use crate::builder;
 use crate::c::private::VERBS_QP_EX;
 use crate::c::*;
 use crate::context::{Context, await_acknowledgements, user_handle};
-use crate::objects::{Batch, Cq, FlagTable, Pd, Qp, QpState, QueueLock, Sending, Srq, verbs_qp};
+use crate::lock::QueueLock;
+use crate::objects::{Batch, Cq, FlagTable, Pd, Qp, QpState, Sending, Srq, verbs_qp};
 use crate::report::{only_known, pointer, status};
 
 const VERB: &str = "create_qp";

@@ -83,6 +83,10 @@ impl EntryRing {
             .ring(self.key_and_epoch | u64::from(self.index));
     }
 
+    pub fn max_sges(&self) -> u32 {
+        self.sges
+    }
+
     pub fn doorbell(&mut self) -> &mut Doorbell {
         &mut self.doorbell
     }
@@ -103,6 +107,10 @@ impl<T: Held> RecvRing<T> {
             shadow,
             owner,
         }
+    }
+
+    pub fn max_sges(&self) -> u32 {
+        self.ring.max_sges()
     }
 
     /// How many more requests fit.

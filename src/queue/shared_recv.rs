@@ -56,6 +56,10 @@ impl<T: Held> SharedRecvRing<T> {
         }
     }
 
+    pub fn max_sges(&self) -> u32 {
+        self.ring.max_sges()
+    }
+
     pub fn room(&self) -> u32 {
         self.depth - self.outstanding
     }

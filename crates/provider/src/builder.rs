@@ -14,7 +14,7 @@ use libc::{c_int, c_void};
 
 use crate::c::*;
 use crate::objects::{Batch, Lacks, Qp, Sending};
-use crate::post::{addressed, lacking, list};
+use crate::post::{addressed, lacking, list, sge_list, unfit_for_ud};
 use crate::report::refuse;
 
 const VERB: &str = "ibv_wr";
@@ -99,10 +99,7 @@ impl Sending {
             self.finish_without_payload();
         }
         if self.is_ud && !operation.suits_datagrams() {
-            return self.fail(Error::invalid(
-                VERB,
-                "a UD QP only sends, with or without an immediate",
-            ));
+            return self.fail(unfit_for_ud());
         }
         let batch = &mut self.batch;
         batch.head = Head {
@@ -259,9 +256,20 @@ macro_rules! payloads {
 
 payloads! {
     wr_set_sge(lkey: u32, address: u64, length: u32) => [Sge { address, length, lkey }].as_slice();
-    wr_set_sge_list(count: usize, sges: *const Sge) => list(sges, count);
     wr_set_inline_data(addr: *mut c_void, length: usize) => &Inline(&[ibv_data_buf { addr, length }]);
     wr_set_inline_data_list(count: usize, pieces: *const ibv_data_buf) => &Inline(list(pieces, count));
+}
+
+unsafe extern "C" fn wr_set_sge_list(qp: *mut ibv_qp_ex, count: usize, sges: *const Sge) {
+    // SAFETY: the QP is live and in a batch, and the program answers for the memory.
+    unsafe {
+        with_batch(qp, |sending| {
+            match sge_list(VERB, sges, count, sending.ring.limits().sges) {
+                Ok(sges) => sending.set_payload(sges),
+                Err(error) => sending.fail(error),
+            }
+        });
+    }
 }
 
 unsafe extern "C" fn wr_set_ud_addr(

@@ -8,7 +8,7 @@ use bnxt_re::queue::send::Head;
 use bnxt_re::queue::shared_recv::SharedRecvRing;
 use bnxt_re::wqe::operation::Operation;
 use bnxt_re::wqe::payload::{Inline, check_sge_count};
-use bnxt_re::{Error, Remote, Result};
+use bnxt_re::{Error, Remote, Result, Sge};
 use libc::c_int;
 
 use crate::c::*;
@@ -17,7 +17,20 @@ use crate::report::refuse;
 
 const VERB: &str = "post_send";
 
-/// A list from C, where an empty one may be null. No entry is read until the count is checked.
+/// A scatter list from C, if it is no longer than `limit`.
+#[inline(always)]
+pub unsafe fn sge_list<'a>(
+    verb: &'static str,
+    start: *const Sge,
+    count: usize,
+    limit: u32,
+) -> Result<&'a [Sge]> {
+    check_sge_count(count, limit).map_err(|fault| fault.in_verb(verb))?;
+    // SAFETY: the caller has that many.
+    Ok(unsafe { list(start, count) })
+}
+
+/// A list from C, where an empty one may be null.
 #[inline(always)]
 pub unsafe fn list<'a, T>(start: *const T, count: usize) -> &'a [T] {
     if count == 0 {
@@ -76,12 +89,7 @@ impl ibv_send_wr {
             let operation = match (*wr).opcode {
                 IBV_WR_SEND => Operation::send(),
                 IBV_WR_SEND_WITH_IMM => Operation::send_with_immediate(immediate()),
-                _ if is_ud => {
-                    return Err(Error::invalid(
-                        VERB,
-                        "a UD QP only sends, with or without an immediate",
-                    ));
-                }
+                _ if is_ud => return Err(unfit_for_ud()),
                 IBV_WR_SEND_WITH_INV => Operation::send_with_invalidate((*wr).imm_data),
                 IBV_WR_RDMA_WRITE => Operation::write(rdma()),
                 IBV_WR_RDMA_WRITE_WITH_IMM => Operation::write_with_immediate(rdma(), immediate()),
@@ -110,6 +118,10 @@ impl ibv_send_wr {
             addressed(operation, Self::member(wr, wr::AH), number, qkey)
         }
     }
+}
+
+pub fn unfit_for_ud() -> Error {
+    Error::invalid(VERB, "a UD QP only sends, with or without an immediate")
 }
 
 pub fn lacking() -> Error {
@@ -163,12 +175,13 @@ impl Poster for Sending {
         // SAFETY: the request is whole.
         unsafe {
             let head = self.head(wr, ibv_send_wr::operation(wr, self.is_ud)?);
-            let count = (*wr).num_sge as usize;
-            check_sge_count(count, self.ring.limits().sges).map_err(|fault| fault.in_verb(VERB))?;
-            Ok(match (
-                list((*wr).sg_list, count),
-                (*wr).send_flags & IBV_SEND_INLINE != 0,
-            ) {
+            let sges = sge_list(
+                VERB,
+                (*wr).sg_list,
+                (*wr).num_sge as usize,
+                self.ring.limits().sges,
+            )?;
+            Ok(match (sges, (*wr).send_flags & IBV_SEND_INLINE != 0) {
                 (&[sge], false) => self.ring.stage(head, [sge].as_slice(), ()),
                 (sges, false) => self.ring.stage(head, sges, ()),
                 (sges, true) => self.ring.stage(head, &Inline(sges), ()),
@@ -232,7 +245,8 @@ macro_rules! receive_posters {
             unsafe fn stage(&mut self, wr: *const ibv_recv_wr) -> Result<()> {
                 // SAFETY: the request is whole.
                 unsafe {
-                    let sges = list((*wr).sg_list, (*wr).num_sge as usize);
+                    let (start, count) = ((*wr).sg_list, (*wr).num_sge as usize);
+                    let sges = sge_list("post_recv", start, count, self.max_sges())?;
                     Ok($ring::stage(self, (*wr).wr_id, sges, ())?)
                 }
             }

@@ -118,7 +118,7 @@ impl Error {
         }
     }
 
-    pub(crate) fn from_errno(verb: &'static str, errno: i32) -> Self {
+    pub fn from_errno(verb: &'static str, errno: i32) -> Self {
         Self::kernel(verb)(io::Error::from_raw_os_error(errno))
     }
 

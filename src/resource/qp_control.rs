@@ -155,21 +155,14 @@ impl<T: Held> Qp<T> {
         control.state = state;
     }
 
-    /// The kernel's view, but with the capacities that can be used.
+    /// The kernel's view. Its capacities are ring depths, which cannot all be used.
     pub fn query(&self, mask: u32) -> Result<QueryQpReply> {
         let mut control = self.control.lock();
         let reply = self.object.uverbs().query_qp(self.object.handle(), mask)?;
         if reply.qp_state == QpState::Error as u8 {
             self.enter(&mut control, QpState::Error);
         }
-        Ok(QueryQpReply {
-            max_send_wr: self.capacity.send_depth,
-            max_recv_wr: self.capacity.recv_depth,
-            max_send_sge: self.capacity.send_sges,
-            max_recv_sge: self.capacity.recv_sges,
-            max_inline_data: self.capacity.inline_bytes,
-            ..reply
-        })
+        Ok(reply)
     }
 
     /// Starts the flush if an async event says that the QP has failed: a terminal CQE may never come.

@@ -16,9 +16,7 @@ use crate::report::{only_known, pointer, status};
 fn ensure_unused<T>(verb: &'static str, counted: &Arc<T>) -> Result<()> {
     match Arc::strong_count(counted) {
         1 => Ok(()),
-        _ => Err(Error::kernel(verb)(std::io::Error::from_raw_os_error(
-            libc::EBUSY,
-        ))),
+        _ => Err(Error::from_errno(verb, libc::EBUSY)),
     }
 }
 

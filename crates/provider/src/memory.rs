@@ -98,9 +98,7 @@ pub unsafe extern "C" fn reg_dmabuf_mr(
     unsafe {
         register(pd, IBV_MR_TYPE_DMABUF_MR, access, |pd, access| {
             if fd < 0 {
-                return Err(Error::kernel("reg_dmabuf_mr")(
-                    std::io::Error::from_raw_os_error(libc::EBADF),
-                ));
+                return Err(Error::from_errno("reg_dmabuf_mr", libc::EBADF));
             }
             let range = DmaBuf {
                 fd: BorrowedFd::borrow_raw(fd),

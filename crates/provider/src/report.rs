@@ -16,8 +16,9 @@ pub fn warn(message: Arguments<'_>) {
 
 #[cold]
 pub fn explain(message: Arguments<'_>) {
-    static WANTED: LazyLock<bool> =
-        LazyLock::new(|| std::env::var_os("BNXT_RE_LOG").is_some_and(|value| !value.is_empty()));
+    static WANTED: LazyLock<bool> = LazyLock::new(|| {
+        std::env::var_os("BNXT_RE_LOG").is_some_and(|value| !value.is_empty() && value != "0")
+    });
     if *WANTED {
         warn(message);
     }

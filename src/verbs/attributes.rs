@@ -14,7 +14,7 @@ use crate::resource::context::PORT;
 /// Each move between states needs certain ones; the error names those missing or surplus.
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use = "attributes do nothing until they are passed to `modify`"]
-pub struct QpAttributes(#[doc(hidden)] pub ExModifyQp);
+pub struct QpAttributes(pub(crate) ExModifyQp);
 
 macro_rules! setters {
     ($($(#[$doc:meta])* $name:ident($value:ident: $type:ty) $mask:ident { $($field:ident).+ = $set:expr })*) => {

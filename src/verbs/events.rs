@@ -45,7 +45,8 @@ pub enum AsyncEvent {
     GidChange,
     /// The adapter has failed or been removed.
     DeviceFatal,
-    /// An event with no name here, by its number in `enum ibv_event_type`.
+    /// An event with no name here, by its number in `enum ibv_event_type`. A later release may
+    /// give it one.
     Other(u32),
 }
 

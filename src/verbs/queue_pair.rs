@@ -166,10 +166,11 @@ impl<K: Transport> QueuePair<K> {
     /// completion from before will appear in `cqs`, which must be the QP's one or two CQs.
     ///
     /// [`init`](Self::init) starts it again.
-    pub fn reset<const N: usize>(
+    pub fn reset<'a>(
         &mut self,
-        mut cqs: [&mut CompletionQueue; N],
+        cqs: impl IntoIterator<Item = &'a mut CompletionQueue>,
     ) -> Result<Vec<Completion>> {
+        let mut cqs: Vec<_> = cqs.into_iter().collect();
         self.check_parts("reset", &cqs)?;
         self.qp().modify(&move_to(QpState::Reset))?;
         self.send.psn_seed = RandomState::new().hash_one(self.send.psn_seed) as u32;
@@ -177,10 +178,11 @@ impl<K: Transport> QueuePair<K> {
     }
 
     /// Destroys it, and returns its outstanding requests as [`reset`](Self::reset) does.
-    pub fn close<const N: usize>(
+    pub fn close<'a>(
         mut self,
-        mut cqs: [&mut CompletionQueue; N],
+        cqs: impl IntoIterator<Item = &'a mut CompletionQueue>,
     ) -> Result<Vec<Completion>, Refused<Self>> {
+        let mut cqs: Vec<_> = cqs.into_iter().collect();
         if let Err(error) = self
             .check_parts("close", &cqs)
             .and_then(|()| self.qp().object.destroy())

@@ -97,7 +97,9 @@ impl ProtectionDomain {
     }
 }
 
+/// Without bits that have no name here, and with those that the others imply.
 fn completed(access: Access) -> Access {
+    let access = access & Access::all();
     match access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
         true => access | Access::LOCAL_WRITE,
         false => access,

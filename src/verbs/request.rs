@@ -37,6 +37,7 @@ pub(super) mod sealed {
     use super::{Buffer, QpType, Rc, Sge, Ud};
 
     pub trait Transport {
+        #[doc(hidden)]
         const TYPE: QpType;
     }
 

@@ -122,8 +122,10 @@ impl<K> Drop for Batch<'_, K> {
 
 /// How each kind of [`Data`] gets into the ring.
 pub trait Stage: Sized {
+    #[doc(hidden)]
     const INLINE: bool = true;
 
+    #[doc(hidden)]
     fn stage(self, head: Head, ring: &mut SendRing<Loan>, pd: usize) -> Result<(), Refused<Self>>;
 }
 

@@ -3,8 +3,6 @@
 use std::borrow::Cow;
 use std::{fmt, io};
 
-use crate::abi::rdma_cm::reject_reason;
-
 /// The result of a verb.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -62,13 +60,15 @@ pub enum Error {
         reason: Cow<'static, str>,
     },
     /// The peer, or its kernel, will not have the connection.
-    #[error("{verb}: {} (reject reason {reason})", rejection(*reason))]
+    #[error("{verb}: {meaning} (reject reason {reason})")]
     #[non_exhaustive]
     Rejected {
         /// What was asked.
         verb: &'static str,
         /// The standard's code: 8 if nothing listens, and 28 if the program has refused.
         reason: u16,
+        /// The code in words.
+        meaning: &'static str,
         /// What the peer sent along, followed by zeroes.
         private_data: Box<[u8]>,
     },
@@ -164,14 +164,6 @@ fn remedy(verb: &str, answer: &io::Error) -> &'static str {
             "; the address is not the adapter's, or the port is in use"
         }
         _ => "",
-    }
-}
-
-fn rejection(reason: u16) -> &'static str {
-    match reason {
-        reject_reason::TIMEOUT => "the peer has given up",
-        reject_reason::INVALID_SERVICE_ID => "nothing listens there",
-        _ => "the peer has refused",
     }
 }
 

@@ -62,6 +62,14 @@ pub mod reject_reason {
     pub const STALE_CONNECTION: u16 = 10;
     pub const CONSUMER: u16 = 28;
     pub const VENDOR_OPTION_UNSUPPORTED: u16 = 35;
+
+    pub(crate) fn meaning(reason: u16) -> &'static str {
+        match reason {
+            TIMEOUT => "the peer has given up",
+            INVALID_SERVICE_ID => "nothing listens there",
+            _ => "the peer has refused",
+        }
+    }
 }
 
 /// Each has ports of its own.

@@ -131,6 +131,7 @@ impl<'a> Handshake<'a> {
                 return Err(Error::Rejected {
                     verb: self.verb,
                     reason: event.status as u16,
+                    meaning: crate::abi::rdma_cm::reject_reason::meaning(event.status as u16),
                     private_data: param_of(event).private_data().into(),
                 });
             }

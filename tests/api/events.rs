@@ -229,7 +229,9 @@ fn a_drained_send_queue_holds_requests_until_it_is_ready_again() {
 /// its handle to the next object at once.
 #[test]
 fn an_event_for_a_closed_qp_sends_no_command_with_its_old_handle() {
+    use bnxt_re::abi::qp_state::QpMask;
     use bnxt_re::abi::{qp_state::QpType, uverbs::event::QP_FATAL};
+    use bnxt_re::resource::qp_control::move_to;
     use bnxt_re::resource::{context::Context, cq::*, qp::QpRequirements};
 
     on_every_profile(|rig| {
@@ -256,9 +258,10 @@ fn an_event_for_a_closed_qp_sends_no_command_with_its_old_handle() {
             allocator: None,
         };
         let closed = wanted.create(&context).unwrap().qp;
-        closed
-            .modify(&QpAttributes::new().state(QpState::Init).port().qkey(QKEY).0)
-            .unwrap();
+        let mut to_init = move_to(QpState::Init);
+        to_init.base.attr_mask |= (QpMask::PORT | QpMask::PKEY_INDEX | QpMask::QKEY).bits();
+        to_init.base.port_num = 1;
+        closed.modify(&to_init).unwrap();
         closed.object.destroy().unwrap();
         let calls = rig.controls().calls();
         closed.note_event(QP_FATAL);

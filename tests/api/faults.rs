@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bnxt_re::{Access, AsyncEvent, QpConfig, QpState, Rc, Request, Result, Status, Ud};
+use bnxt_re::{Access, AsyncEvent, QpConfig, Rc, Request, Result, Status, Ud};
 
 use crate::support::*;
 
@@ -163,10 +163,16 @@ fn with_no_terminal_cqe_buffers_come_back_only_once_the_kernel_has_stopped_the_q
         rig.controls().withhold_terminal_cqes(true);
         near.post(Request::write(b"x", NOWHERE));
         rig.controls().fail_nth_call(1, libc::ETIMEDOUT);
-        assert_eq!(near.outcomes(), [(0, Status::RemoteAccess)]);
+        assert_eq!(near.next().status(), Status::RemoteAccess);
         assert!(!rig.controls().cancel_failure(), "the kernel was not asked");
-        assert_eq!(near.qp.query().unwrap().state, QpState::Error);
-        assert_eq!(near.outcomes(), all(1..3, Status::Flushed));
+        let refused = rig.controls().calls();
+        assert_eq!(near.next().status(), Status::Flushed);
+        assert_eq!(
+            rig.controls().calls(),
+            refused + 1,
+            "it was not asked again"
+        );
+        assert_eq!(near.outcomes(), all(2..3, Status::Flushed));
     });
 }
 

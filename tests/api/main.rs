@@ -8,6 +8,7 @@ mod completions;
 mod datagrams;
 mod events;
 mod faults;
+mod flushes;
 mod kernel;
 mod lifecycle;
 mod memory;

@@ -174,3 +174,13 @@ fn a_reset_purges_completions_beyond_a_late_cut_off() {
         writer.completes(10..13);
     });
 }
+
+#[test]
+fn a_resize_to_the_reported_depth_asks_nothing_of_the_kernel() {
+    on_every_profile(|rig| {
+        let mut cq = rig.context.create_cq(128).unwrap();
+        let (depth, calls) = (cq.depth(), rig.controls().calls());
+        cq.resize(depth).unwrap();
+        assert_eq!((cq.depth(), rig.controls().calls()), (depth, calls));
+    });
+}

@@ -179,6 +179,7 @@ CASE(an_extended_cq_polls)
 	EQUAL(ibv_wc_read_opcode(cq), IBV_WC_RECV);
 	EQUAL(ibv_wc_read_byte_len(cq), 24);
 	EQUAL(ibv_wc_read_qp_num(cq), end.qp->qp_num);
+	OK(ibv_req_notify_cq(ibv_cq_ex_to_cq(cq), 0));
 	EQUAL(ibv_next_poll(cq), ENOENT);
 	ibv_end_poll(cq);
 }

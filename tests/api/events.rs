@@ -32,6 +32,7 @@ fn is_readable(file: impl AsFd) -> bool {
 #[test]
 fn each_arm_gives_one_event_even_with_no_poll() {
     on_every_profile(|rig| {
+        rig.controls().arm_fires_for_old_cqes(false);
         let (mut sender, mut receiver, channel) = listening(rig);
         for _ in 0..8 {
             receiver.cq.arm();

@@ -200,9 +200,10 @@ impl Controls<'_> {
         self.switch(|switches| switches.withhold_cut_off = withhold);
     }
 
-    /// Whether CQEs that already lie past an arm's index raise its event. At first none do.
+    /// Whether CQEs that already lie past an arm's index raise its event. At first only those
+    /// do that came after the last event.
     pub fn arm_fires_for_old_cqes(&self, fires: bool) {
-        self.switch(|switches| switches.arm_fires_for_old_cqes = fires);
+        self.switch(|switches| switches.arm_fires_for_old_cqes = Some(fires));
     }
 
     /// Fills the doorbell FIFO. Above 250 every doorbell must wait; an alarm empties the FIFO.

@@ -12,16 +12,9 @@ fn sandbox() -> Sandbox {
     sandbox
 }
 
-/// Older releases of stock put an arm off until after the next poll, and so lose events.
-fn every_setup() -> Vec<Setup> {
-    let mut setups = Setup::matrix();
-    setups.retain(|Setup { provider, .. }| !provider.is_stock() || provider.has_65());
-    setups
-}
-
 fn setups() -> Vec<Setup> {
     if is_full_run() {
-        every_setup()
+        Setup::matrix()
     } else {
         vec![Setup::DEFAULT]
     }
@@ -53,7 +46,7 @@ fn messages(sandbox: &Sandbox, file: &str) -> Vec<String> {
 #[test]
 fn rping_validates_its_data_on_every_setup() {
     let sandbox = sandbox();
-    for setup in every_setup() {
+    for setup in Setup::matrix() {
         let [server, client] =
             ["-s", "-c"].map(|role| format!("rping {role} -a {ADDRESS} -C 3 -V -v"));
         for output in converse(&sandbox, setup, &server, &client) {

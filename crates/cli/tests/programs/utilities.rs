@@ -127,6 +127,7 @@ fn perftest_measures_latency() {
         "ib_write_lat -I 0",
         "ib_read_lat",
         "ib_send_lat -I 0",
+        "ib_send_lat -e",
         "ib_write_lat -s 64 -I 96",
         "ib_send_lat -s 64 -I 96",
     ];

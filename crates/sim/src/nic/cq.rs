@@ -36,6 +36,8 @@ pub struct Cq {
     consumer: Position,
     /// How many CQEs have been written since the last one that was solicited.
     since_solicited: u32,
+    /// How many have been written since the last event.
+    unannounced: u32,
     armed: Armed,
     retired: Option<Retired>,
     resize_toggle: u8,
@@ -60,6 +62,7 @@ impl Cq {
             phase: PHASE,
             consumer: Position::NEW,
             since_solicited: u32::MAX,
+            unannounced: 0,
             armed: Armed::No,
             retired: None,
             resize_toggle: 0,
@@ -102,6 +105,7 @@ impl Cq {
             } else {
                 self.since_solicited.saturating_add(1)
             };
+            self.unannounced = self.unannounced.saturating_add(1);
             self.notify(solicited);
         }
         !self.overrun
@@ -122,7 +126,7 @@ impl Cq {
 
     fn notify(&mut self, solicited: bool) {
         if self.armed == Armed::ForAll || self.armed == Armed::ForSolicited && solicited {
-            self.armed = Armed::No;
+            (self.armed, self.unannounced) = (Armed::No, 0);
             self.toggle.advance();
             self.completions.raise_completion();
         }
@@ -168,8 +172,15 @@ impl Cq {
 
     fn arm(&mut self, armed: Armed, switches: &Switches) {
         self.armed = self.armed.max(armed);
-        if switches.arm_fires_for_old_cqes && self.unconsumed() > 0 {
-            self.notify(self.since_solicited < self.unconsumed());
+        // Older releases of stock arm only after they poll, and would sleep through what came in
+        // between. An event for a CQE that has had one would upset perftest.
+        let waiting = match switches.arm_fires_for_old_cqes {
+            None => self.unconsumed().min(self.unannounced),
+            Some(true) => self.unconsumed(),
+            Some(false) => 0,
+        };
+        if waiting > 0 {
+            self.notify(self.since_solicited < waiting);
         }
     }
 

@@ -20,7 +20,7 @@ pub struct Switches {
     pub paused: bool,
     pub withhold_terminal: bool,
     pub withhold_cut_off: bool,
-    pub arm_fires_for_old_cqes: bool,
+    pub arm_fires_for_old_cqes: Option<bool>,
     pub plain_doorbells: bool,
 }
 

@@ -180,6 +180,16 @@ fn an_arm_behind_a_cqe_has_both_readings() {
 }
 
 #[test]
+fn an_arm_fires_once_for_a_cqe_that_came_while_unarmed() {
+    let driver = Driver::new(Profile::P5, RC);
+    inject(&driver, 1);
+    for fires in [true, false] {
+        driver.ring(ARM, driver.cq.1.cq_id, 0);
+        assert_eq!(driver.channel.next::<u64>().is_some(), fires);
+    }
+}
+
+#[test]
 fn a_full_cq_overruns_and_keeps_its_entries() {
     const CQ_ERROR: u32 = 0;
     let driver = Driver::new(Profile::P5, RC);

@@ -75,13 +75,13 @@ static void send_stream(struct end *end, uint32_t rkey)
 					  span(&fetched[id % WINDOW], 8) };
 		struct ibv_send_wr wrs[] = { request(end, IBV_WR_SEND, id, &list[0], 1),
 					     request(end, IBV_WR_RDMA_READ, id, &list[1], 1),
-					     request(end, IBV_WR_ATOMIC_FETCH_AND_ADD, id, &list[2], 1) };
+					     request(end, IBV_WR_ATOMIC_CMP_AND_SWP, id, &list[2], 1) };
 
 		wrs[1].wr.rdma.remote_addr = list[0].addr;
 		wrs[1].wr.rdma.rkey = wrs[2].wr.atomic.rkey = rkey;
 		wrs[2].wr.atomic.remote_addr = (uintptr_t)fetched;
-		/* Stock 44 takes the addend from `swap`. */
-		wrs[2].wr.atomic.compare_add = wrs[2].wr.atomic.swap = 1;
+		wrs[2].wr.atomic.compare_add = id;
+		wrs[2].wr.atomic.swap = id + 1;
 		for (int i = 0; i < steps && id < MESSAGES; i++)
 			OK(post(end, &wrs[i]));
 	}

@@ -128,6 +128,7 @@ impl WqeHeader {
     }
 
     /// The flags and the size in slots.
+    #[inline]
     pub fn flags_and_slots(control: u32) -> (u8, u32) {
         ((control >> 8) as u8, control >> 16 & 0xff)
     }

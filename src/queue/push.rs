@@ -40,8 +40,13 @@ impl PushPage {
         Some(Pusher {
             page: self.clone(),
             index,
+            buffer: self
+                .page
+                .at::<u64>(index * BUFFER_BYTES)
+                .expose_provenance(),
             doorbell,
-            qp_id,
+            start_key: DoorbellType::PushStart.key(qp_id) | doorbell_push_page(self.dpi),
+            end_key: DoorbellType::PushEnd.key(qp_id) | doorbell_push_page(self.dpi),
         })
     }
 }
@@ -49,30 +54,41 @@ impl PushPage {
 pub struct Pusher {
     page: Arc<PushPage>,
     index: usize,
+    buffer: usize,
     doorbell: Doorbell,
-    qp_id: u32,
+    start_key: u64,
+    end_key: u64,
 }
 
 impl Pusher {
     /// The size in slots of the WQE with this control word, if it may be pushed.
+    #[inline]
     pub fn takes(control: u32) -> Option<u32> {
         let (flags, slots) = WqeHeader::flags_and_slots(control);
         (flags & wqe_flag::INLINE != 0 && slots <= STATIC_SLOTS).then_some(slots)
     }
 
     /// Pushes the WQE that lies between two producer indices. This stands in for its doorbell.
-    pub fn push(&mut self, start: u32, wqe: impl Iterator<Item = Slot>, end: u32) {
-        let (qp_id, page) = (self.qp_id, doorbell_push_page(self.page.dpi));
-        let value = |kind: DoorbellType, index: u32| kind.key(qp_id) | page | u64::from(index);
-        self.doorbell.ring(value(DoorbellType::PushStart, start));
+    ///
+    /// The WQE comes in two parts, of which the second is empty unless it crosses the ring's end.
+    #[inline]
+    pub fn push(&mut self, start: u32, wqe: [&[Slot]; 2], end: u32) {
+        assert!(wqe[0].len() + wqe[1].len() <= STATIC_SLOTS as usize);
+        self.doorbell.ring(self.start_key | u64::from(start));
         barrier::flush_write_combining();
-        let buffer = self.page.page.at::<u64>(self.index * BUFFER_BYTES);
-        for (i, word) in wqe.take(STATIC_SLOTS as usize).flatten().enumerate() {
-            // SAFETY: eight slots fit the buffer, which is ours alone.
-            unsafe { buffer.add(i).write_volatile(word) };
+        let mut to = std::ptr::with_exposed_provenance_mut::<u64>(self.buffer);
+        for part in wqe {
+            for &[low, high] in part {
+                // SAFETY: eight slots fit the buffer, which is ours alone.
+                unsafe {
+                    to.write_volatile(low);
+                    to.add(1).write_volatile(high);
+                    to = to.add(2);
+                }
+            }
         }
         barrier::flush_write_combining();
-        self.doorbell.ring(value(DoorbellType::PushEnd, end));
+        self.doorbell.ring(self.end_key | u64::from(end));
     }
 }
 

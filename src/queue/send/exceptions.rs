@@ -163,30 +163,36 @@ impl<T: Held> SendRing<T> {
     /// A push announces the WQEs before it too, so a doorbell is needed only for those after.
     #[inline(never)]
     pub(super) fn commit_by_push(&mut self) {
-        let Some(mut pusher) = self.pusher.take() else {
-            return;
-        };
         let (mut position, end) = (self.shadow.published(), self.shadow.position());
         self.wants_push = false;
         self.shadow.publish();
         barrier::wqes_before_doorbell();
-        let index_at = |position| match position == end {
-            true => self.cursor.index(),
-            false => self.shadow.record(position).start.into(),
+        // SAFETY: the device only reads the ring, and nothing writes it while this lasts.
+        let ring = unsafe {
+            std::slice::from_raw_parts(self.ring, self.shape.slot(self.entries) as usize)
         };
-        let mut announced = true;
+        let (mut index, mut announced) = (self.shadow.record(position).start.into(), true);
         while position != end {
-            let index = index_at(position);
-            // SAFETY: the slot is inside the ring, which the device only reads.
-            let read = |count| unsafe { self.slot_of(index, count).read() };
             position = position.wrapping_add(1);
-            let pushable = Pusher::takes(read(0)[0] as u32);
-            if let Some(used) = pushable {
-                pusher.push(index, (0..used).map(read), index_at(position));
+            let next = if position == end {
+                self.cursor.index()
+            } else {
+                self.shadow.record(position).start.into()
+            };
+            let rest = &ring[self.shape.slot(index) as usize..];
+            announced = false;
+            if let (Some(pusher), Some(used)) = (&mut self.pusher, Pusher::takes(rest[0][0] as u32))
+            {
+                let before_end = rest.len().min(used as usize);
+                pusher.push(
+                    index,
+                    [&rest[..before_end], &ring[..used as usize - before_end]],
+                    next,
+                );
+                announced = true;
             }
-            announced = pushable.is_some();
+            index = next;
         }
-        self.pusher = Some(pusher);
         if !announced {
             self.doorbell.ring(self.cursor.doorbell);
         }

@@ -25,24 +25,30 @@ impl Remote {
 }
 
 /// All of a header that does not depend on the payload.
+///
+/// The operands lie apart so that they are never copied as one vector. That would stall wherever
+/// they have just been stored singly, as between the `ibv_wr_*` calls.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub struct Operation {
+    first: u64,
+    key: u32,
     pub wqe_type: u8,
     pub opcode: Opcode,
-    key: u32,
+    second: u64,
     extent: u64,
-    operands: Slot,
 }
 
 impl Operation {
     #[inline(always)]
-    fn new(wqe_type: u8, opcode: Opcode, key: u32, operands: Slot) -> Self {
+    fn new(wqe_type: u8, opcode: Opcode, key: u32, [first, second]: Slot) -> Self {
         Self {
             wqe_type,
             opcode,
             key,
             extent: 0,
-            operands,
+            first,
+            second,
         }
     }
 
@@ -119,7 +125,7 @@ impl Operation {
         let destination = u64::from(qp_number & MAX_24_BITS) | u64::from(ah_id & MAX_20_BITS) << 32;
         Self {
             extent: u64::from(qkey) << 32,
-            operands: [destination, 0],
+            first: destination,
             ..self
         }
     }
@@ -150,7 +156,7 @@ impl Operation {
             } else {
                 self.extent | u64::from(length)
             },
-            operands: self.operands,
+            operands: [self.first, self.second],
         }
     }
 }

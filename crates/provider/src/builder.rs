@@ -95,23 +95,37 @@ impl Sending {
 
     #[inline(always)]
     fn begin(&mut self, id: u64, flags: u32, operation: Operation) {
-        if self.batch.lacks != Lacks::Nothing {
-            self.finish_without_payload();
-        }
-        if self.is_ud && !operation.suits_datagrams() {
-            return self.fail(unfit_for_ud());
-        }
-        let batch = &mut self.batch;
-        batch.head = Head {
+        let head = Head {
             id,
             operation,
             flags: self.flags.translate(flags),
         };
-        batch.lacks = if self.is_ud {
+        if self.batch.lacks != Lacks::Nothing || self.is_ud && !operation.suits_datagrams() {
+            return self.begin_carefully(&head.copy());
+        }
+        self.open_request(head);
+    }
+
+    #[inline(always)]
+    fn open_request(&mut self, head: Head) {
+        self.batch.head = head;
+        self.batch.lacks = if self.is_ud {
             Lacks::Both
         } else {
             Lacks::Payload
         };
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn begin_carefully(&mut self, head: &Head) {
+        if self.batch.lacks != Lacks::Nothing {
+            self.finish_without_payload();
+        }
+        if self.is_ud && !head.operation.suits_datagrams() {
+            return self.fail(unfit_for_ud());
+        }
+        self.open_request(*head);
     }
 
     /// A request that was given no payload is an empty message.
@@ -124,7 +138,7 @@ impl Sending {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn finish<P: Payload + ?Sized>(&mut self, payload: &P) {
         self.batch.lacks = Lacks::Nothing;
         // SAFETY: the program answers for the memory in its request.
@@ -137,10 +151,17 @@ impl Sending {
     unsafe fn set_payload<P: Payload + ?Sized>(&mut self, payload: &P) {
         // SAFETY: passed on to the caller.
         unsafe {
-            if self.batch.lacks == Lacks::Payload {
-                self.finish(payload)
-            } else {
-                self.keep_payload(payload)
+            match self.batch.lacks {
+                Lacks::Payload => {
+                    match self
+                        .ring
+                        .stage_routinely(self.batch.head.copy(), payload, ())
+                    {
+                        Ok(()) => self.batch.lacks = Lacks::Nothing,
+                        Err(()) => self.finish(payload),
+                    }
+                }
+                _ => self.keep_payload(payload),
             }
         }
     }

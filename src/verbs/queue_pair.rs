@@ -165,7 +165,8 @@ impl<K: Transport> QueuePair<K> {
     /// Moves it to RESET, and returns its outstanding requests as flushed, sends first. No
     /// completion from before will appear in `cqs`, which must be the QP's one or two CQs.
     ///
-    /// [`init`](Self::init) starts it again.
+    /// Flushed does not mean undone here: a request may have been carried out but not polled.
+    /// [`init`](Self::init) starts the QP again.
     pub fn reset<'a>(
         &mut self,
         cqs: impl IntoIterator<Item = &'a mut CompletionQueue>,

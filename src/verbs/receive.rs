@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use super::buffer::Extent;
 use super::{Buffer, Completion, Loan, ProtectionDomain};
+use crate::abi::qp_state::QpState;
 use crate::cq::retired::Retired;
 use crate::error::{Refused, Result};
 use crate::queue::recv::RecvRing;
-use crate::resource::qp_control::Qp;
+use crate::resource::qp_control::{Qp, move_to};
 use crate::resource::srq::{Srq, SrqRequirements};
 use crate::wqe::payload::Sge;
 
@@ -23,6 +24,16 @@ pub struct RecvQueue {
 }
 
 impl RecvQueue {
+    /// The number of its QP.
+    pub fn qp_number(&self) -> u32 {
+        self.qp.number
+    }
+
+    /// As [`SendQueue::abort`](super::SendQueue::abort).
+    pub fn abort(&self) -> Result<()> {
+        self.qp.modify(&move_to(QpState::Error))
+    }
+
     /// How many more receives fit.
     pub fn room(&self) -> u32 {
         self.ring.room()

@@ -160,7 +160,9 @@ impl<D: Target> Request<Rc, D> {
 }
 
 impl<D> Request<Ud, D> {
-    /// Sends `data` to a UD QP that has the Q_Key `qkey`.
+    /// Sends `data` to a UD QP that has the Q_Key `qkey`. Only the low 24 bits of its number count.
+    ///
+    /// The address handle must be of the sending QP's domain, and live until the send completes.
     #[inline(always)]
     pub fn datagram(data: D, to: &AddressHandle, qp_number: u32, qkey: u32) -> Self {
         Self::new(Operation::send().addressed(to.id, qp_number, qkey), data)

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use super::buffer::Extent;
 use super::{Buffer, Data, Loan, ProtectionDomain, Request};
+use crate::abi::qp_state::QpState;
 use crate::error::{Refused, Result};
 use crate::queue::send::{Head, Mark, SendRing};
-use crate::resource::qp_control::Qp;
+use crate::resource::qp_control::{Qp, move_to};
 use crate::wqe::payload::{Inline, Sge};
 
 /// The sending half of a queue pair. It has one owner, so posting takes no lock.
@@ -22,6 +23,16 @@ pub struct SendQueue<K> {
 }
 
 impl<K> SendQueue<K> {
+    /// The number of its QP.
+    pub fn qp_number(&self) -> u32 {
+        self.qp.number
+    }
+
+    /// Moves its QP to the error state, which flushes the requests of both halves.
+    pub fn abort(&self) -> Result<()> {
+        self.qp.modify(&move_to(QpState::Error))
+    }
+
     /// How many more requests fit.
     pub fn room(&self) -> u32 {
         self.ring.room()
@@ -69,6 +80,8 @@ impl<K> SendQueue<K> {
 }
 
 /// Requests that go out together, or not at all. Dropping it takes them back and frees their buffers.
+///
+/// The requests of a batch that is forgotten go out with the queue's next post.
 #[must_use = "a batch goes out only when it is committed"]
 pub struct Batch<'a, K> {
     queue: &'a mut SendQueue<K>,

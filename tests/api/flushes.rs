@@ -1,6 +1,6 @@
 //! When the requests of a failed QP come back.
 
-use bnxt_re::{QpConfig, Rc, Request, Status};
+use bnxt_re::{QpConfig, QueuePair, Rc, Request, Status};
 
 use crate::support::*;
 
@@ -51,5 +51,24 @@ fn reposting_what_is_flushed_does_not_hold_up_other_qps() {
             healthy.outcomes(),
             [(1, Status::Success), (8, Status::Flushed)]
         );
+    });
+}
+
+#[test]
+fn either_half_of_a_qp_can_abort_it() {
+    on_every_profile(|rig| {
+        for by_sender in [true, false] {
+            let (mut near, _far) = rig.pair();
+            near.expect(0..2);
+            let QueuePair { send, recv } = near.qp;
+            assert_eq!(send.qp_number(), recv.qp_number());
+            if by_sender {
+                send.abort()
+            } else {
+                recv.abort()
+            }
+            .unwrap();
+            assert_eq!(outcomes(&drain(&mut near.cq)), all(0..2, Status::Flushed));
+        }
     });
 }

@@ -62,3 +62,7 @@ pub use self::{
     wqe::operation::Remote,
     wqe::payload::Sge,
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

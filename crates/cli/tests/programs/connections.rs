@@ -6,6 +6,10 @@ use crate::harness::{
 
 const LOOPBACKS: [&str; 2] = ["127.0.0.1", "::1"];
 
+/// Release 65's own can hang as it ends: it destroys its ID between another thread's `poll` and
+/// its blocking read of the event.
+const RPING: &str = "/usr/bin/rping";
+
 fn sandbox() -> Sandbox {
     let sandbox = Sandbox::with_network();
     sandbox.import_c_library("announce");
@@ -48,7 +52,7 @@ fn rping_validates_its_data_on_every_setup() {
     let sandbox = sandbox();
     for setup in Setup::matrix() {
         let [server, client] =
-            ["-s", "-c"].map(|role| format!("rping {role} -a {ADDRESS} -C 3 -V -v"));
+            ["-s", "-c"].map(|role| format!("{RPING} {role} -a {ADDRESS} -C 3 -V -v"));
         for output in converse(&sandbox, setup, &server, &client) {
             assert!(
                 output.contains("ping data: rdma-ping-2: CDEF"),
@@ -228,7 +232,7 @@ fn a_refused_connection_and_a_port_in_use_look_as_on_linux() {
 #[test]
 fn a_killed_peer_disconnects_and_frees_its_port() {
     let sandbox = sandbox();
-    let lines = ["-s", "-c"].map(|role| format!("rping {role} -a 127.0.0.1 -C 1000000 -v"));
+    let lines = ["-s", "-c"].map(|role| format!("{RPING} {role} -a 127.0.0.1 -C 1000000 -v"));
     for victim in [0, 1] {
         let server = serve(&sandbox, Setup::DEFAULT, &lines[0]);
         let mut peers = [server, sandbox.start(Setup::DEFAULT, &lines[1])];

@@ -2,6 +2,8 @@
 //!
 //! Only netlink gives a device's driver, and stock knows the newest chips by nothing else.
 
+use bnxt_re::abi::ioctl::DRIVER_BNXT_RE;
+
 use crate::tree::Tree;
 
 const HEADER_BYTES: usize = size_of::<libc::nlmsghdr>();
@@ -33,7 +35,6 @@ enum Attribute {
 const DEVICE_INDEX: u32 = 0;
 const PORT_COUNT: u32 = 1;
 const CHANNEL_ADAPTER: u8 = 1;
-const RDMA_DRIVER_BNXT_RE: u32 = 6;
 
 /// The messages that answer `request`.
 pub fn replies(tree: &Tree, request: &[u8]) -> Vec<Vec<u8>> {
@@ -112,7 +113,7 @@ fn chardev(tree: &Tree, request: &[u8]) -> Option<Vec<u8>> {
         text(Attribute::ChardevName, name),
         attribute(Attribute::ChardevAbi, &abi.to_ne_bytes()),
         attribute(Attribute::Chardev, &tree.device_number(name)?.to_ne_bytes()),
-        attribute(Attribute::DriverId, &RDMA_DRIVER_BNXT_RE.to_ne_bytes()),
+        attribute(Attribute::DriverId, &DRIVER_BNXT_RE.to_ne_bytes()),
     ];
     Some(attributes.concat())
 }

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use crate::cm::{Management, Platform};
 use crate::kernel::{Kernel, Sysfs};
-use crate::memory;
 use crate::nic::Nic;
+use crate::os;
 use crate::qp1::{self, Qp1};
 
 pub struct Device {
@@ -22,7 +22,7 @@ impl Device {
         let management = Management::new(Platform {
             station: nic.station.clone(),
             addresses: Vec::new(),
-            privileged: memory::is_privileged(),
+            privileged: os::is_privileged(),
         });
         let mut device = Self {
             kernel,

@@ -21,6 +21,7 @@ mod log;
 mod memory;
 mod model;
 mod nic;
+mod os;
 mod page;
 mod profile;
 mod qp1;

@@ -20,12 +20,6 @@ pub fn page_size() -> usize {
     *SIZE
 }
 
-/// Whether the program may do what only root may.
-pub fn is_privileged() -> bool {
-    // SAFETY: geteuid takes nothing and cannot fail.
-    unsafe { libc::geteuid() == 0 }
-}
-
 /// Proof that the addresses in the command at hand may be used as the kernel would use them.
 #[derive(Clone, Copy)]
 pub struct Caller(());

@@ -1,10 +1,9 @@
 //! The pages that the driver shares with a context.
-#![expect(unsafe_code, reason = "calls memfd_create and fallocate")]
+#![expect(unsafe_code, reason = "calls fallocate")]
 
-use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -12,6 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::memory::page_size;
+use crate::os;
 
 /// The memory behind one open device node. No page of it is used twice.
 pub struct Pages {
@@ -22,16 +22,8 @@ pub struct Pages {
 impl Pages {
     /// `name` shows in the process's list of mappings.
     pub fn new(name: &str) -> io::Result<Arc<Self>> {
-        let name = CString::new(name)?;
-        // SAFETY: the name is a C string.
-        let descriptor = unsafe { libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC) };
-        if descriptor < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        let file = unsafe { File::from_raw_fd(descriptor) };
         Ok(Arc::new(Self {
-            file,
+            file: os::memory_file(name)?,
             length: AtomicU64::new(0),
         }))
     }

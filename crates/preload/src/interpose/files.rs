@@ -4,13 +4,13 @@ use std::ffi::{c_int, c_uint, c_ulong, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{io, mem, slice};
 
+use bnxt_re::abi;
+
 use super::{Hidden, errno, interpose, set_errno, to_c};
 use crate::descriptors::{self, Node};
 use crate::exports::doorbells_are_plain;
 use crate::process::Process;
 
-/// `_IOWR(0x1b, 1, struct ib_uverbs_ioctl_hdr)`. The kernel ignores a request's upper half.
-const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
 /// `_IOC_TYPE` of the requests that every file takes, such as `FIONBIO`.
 const GENERIC_IOCTL_TYPE: u8 = b'T';
 
@@ -23,7 +23,8 @@ unsafe fn write_command(node: &Node, command: *const u8, length: usize) -> io::R
 }
 
 unsafe fn verbs_ioctl(node: &Node, request: c_ulong, header: *mut u8) -> io::Result<c_int> {
-    if request as u32 != RDMA_VERBS_IOCTL {
+    // The kernel ignores a request's upper half.
+    if request as u32 != abi::ioctl::REQUEST {
         return Err(errno(libc::ENOTTY));
     }
     if header.is_null() {

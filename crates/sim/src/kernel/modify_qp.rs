@@ -8,9 +8,9 @@ use super::objects::Kind;
 use super::query::RATE_LIMITS;
 use super::state_table::{self, Mask};
 use super::{EINVAL, EIO, EOPNOTSUPP, EPERM, Result, Session, require};
-use crate::memory::is_privileged;
 use crate::model::{MAX_FETCHES, MTU_4096, Model, PORT};
 use crate::nic::{Access, Qp, Service, State};
+use crate::os::is_privileged;
 use crate::transport::{Limits, ack_timeout};
 use crate::wire::{MASK_24, Route};
 

@@ -3,7 +3,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use super::presence::{self, Presence};
 use super::ring::{RING_BYTES, Ring};
 use super::table::{FORMAT_VERSION, Table};
+use crate::os::{self, user};
 
 /// Rings start on a boundary that suits every page size.
 const TABLE_BYTES: usize = size_of::<Table>().next_multiple_of(1 << 16);
@@ -37,13 +38,7 @@ struct Shared {
 impl Fabric {
     /// A new network within this process.
     pub fn private() -> io::Result<Self> {
-        // SAFETY: the name is a C string.
-        let fd = unsafe { libc::memfd_create(c"bnxt-re-fabric".as_ptr(), libc::MFD_CLOEXEC) };
-        if fd < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        let file = unsafe { File::from_raw_fd(fd) };
+        let file = os::memory_file("bnxt-re-fabric")?;
         file.set_len(TABLE_BYTES as u64)?;
         Self::map(file, None)
     }
@@ -133,11 +128,6 @@ fn allocate(file: &File, offset: u64, length: usize) -> io::Result<()> {
             errno => return Err(io::Error::from_raw_os_error(errno)),
         }
     }
-}
-
-fn user() -> u32 {
-    // SAFETY: it has no preconditions.
-    unsafe { libc::geteuid() }
 }
 
 /// Where this user's processes meet unless told otherwise.

@@ -23,7 +23,7 @@ use std::io;
 use std::sync::Arc;
 
 pub use capture::Capture;
-pub use fabric::{Fabric, default_directory, make_private_directory};
+pub use fabric::{Fabric, default_directory};
 pub use ports::{PortClaim, PortTicket, PortUse};
 pub use receive::{Frame, Receiver};
 pub use ring::MAX_FRAME;

@@ -23,11 +23,6 @@ impl StationId {
     pub(super) fn seat(self) -> usize {
         self.0 as usize % MAX_STATIONS
     }
-
-    /// The same number in every process, such as for a part of a unique identifier.
-    pub fn number(self) -> u32 {
-        self.0
-    }
 }
 
 #[repr(C, align(128))]

@@ -7,6 +7,7 @@
 mod controls;
 mod descriptors;
 mod exports;
+mod glue;
 mod interpose;
 mod netlink;
 mod process;

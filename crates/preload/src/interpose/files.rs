@@ -6,9 +6,9 @@ use std::{io, mem, slice};
 
 use bnxt_re::abi;
 
-use super::{Hidden, errno, interpose, set_errno, to_c};
 use crate::descriptors::{self, Node};
 use crate::exports::doorbells_are_plain;
+use crate::glue::{Hidden, errno, interpose, set_errno, to_c};
 use crate::process::Process;
 
 /// `_IOC_TYPE` of the requests that every file takes, such as `FIONBIO`.

@@ -4,8 +4,8 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::io;
 use std::os::fd::{AsRawFd, IntoRawFd};
 
-use super::{Failure, interpose, to_c};
 use crate::descriptors::{self, Node, Object};
+use crate::glue::{Failure, interpose, to_c};
 use crate::process::Process;
 use crate::tree;
 

@@ -6,8 +6,8 @@ use std::ffi::{CStr, c_int, c_void};
 use std::sync::OnceLock;
 use std::{mem, ptr};
 
-use super::{errno, to_c};
 use crate::exports::{bnxt_re_software_doorbell, doorbells_are_plain};
+use crate::glue::{errno, to_c};
 
 const STOCK_LIBRARY: &str = "libbnxt_re-rdmav";
 

@@ -7,7 +7,7 @@ use std::arch::asm;
 use std::ffi::c_long;
 
 use super::files::map_if_ours;
-use super::{errno, set_errno};
+use crate::glue::{errno, set_errno};
 
 /// The kernel returns a failure as its errno, negated.
 const FAILURES: std::ops::Range<c_long> = -4095..0;

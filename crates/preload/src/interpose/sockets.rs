@@ -7,8 +7,8 @@ use std::{io, mem, ptr, slice};
 
 use libc::{msghdr, sockaddr_nl, socklen_t};
 
-use super::{interpose, to_c};
 use crate::descriptors::{self, Object};
+use crate::glue::{interpose, to_c};
 use crate::netlink;
 use crate::process::Process;
 

@@ -6,7 +6,7 @@ use std::{io, mem, ptr};
 
 use libc::{SIGSEGV, sighandler_t, siginfo_t};
 
-use crate::interpose::interpose;
+use crate::glue::interpose;
 
 type Action = libc::sigaction;
 type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);

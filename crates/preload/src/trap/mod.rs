@@ -13,7 +13,7 @@ use libc::{siginfo_t, ucontext_t};
 use parking_lot::RwLock;
 
 use crate::exports::bnxt_re_software_doorbell;
-use crate::interpose::set_errno;
+use crate::glue::set_errno;
 use crate::process::{PerProcess, Process};
 
 /// The fault's code when the page is mapped but forbids the access.

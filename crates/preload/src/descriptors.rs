@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use bnxt_re::kernel::boundary::DeviceFile;
+use bnxt_re_sim::uncancellable;
 use parking_lot::Mutex;
 
 use crate::process::PerProcess;
@@ -87,7 +88,8 @@ pub fn remove(fd: RawFd) {
     {
         word.fetch_and(!bit, Relaxed);
         // Dropping the object closes descriptors of its own, so it waits for the lock's release.
-        let _object = OBJECTS.get().and_then(|objects| objects.lock().remove(&fd));
+        let object = OBJECTS.get().and_then(|objects| objects.lock().remove(&fd));
+        uncancellable(|| drop(object));
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::{io, panic, process, ptr};
 
 use bnxt_re::kernel::boundary::{DoorbellCallback, Host};
-use bnxt_re_sim::{Adapter, Environment};
+use bnxt_re_sim::{Adapter, Environment, uncancellable};
 
 use crate::controls;
 use crate::tree::Tree;
@@ -95,7 +95,8 @@ impl Process {
     /// The adapter, which starts on first use. A failure is explained once.
     pub fn start() -> io::Result<&'static Self> {
         let explain = |error: &_| eprintln!("bnxt-re: the software adapter cannot start: {error}");
-        let process = PROCESS.get_or_init(|| Self::new().inspect_err(explain).ok());
+        let process =
+            PROCESS.get_or_init(|| uncancellable(|| Self::new().inspect_err(explain).ok()));
         process
             .as_ref()
             .ok_or(io::Error::from_raw_os_error(libc::ENODEV))

@@ -64,7 +64,8 @@ impl DeviceFile for CmFile {
                     .write(self.channel, command, &caller, Instant::now())
             });
             match outcome {
-                // This heeds `O_NONBLOCK` and `SA_RESTART` just as Linux's wait for an event does.
+                // This heeds `O_NONBLOCK` and `SA_RESTART` just as Linux's wait for an event does,
+                // and is the one place where the thread can be cancelled.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     receive(&self.socket, libc::MSG_PEEK)?
                 }

@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 
 use crate::device::Device;
 use crate::link::Station;
+use crate::os::uncancellable;
 
 /// While a poller takes the frames, the thread looks in this often and costs senders nothing.
 const NAP: Duration = Duration::from_millis(1);
@@ -164,10 +165,12 @@ impl Engine {
 
     /// Runs `change`, and then the work that it has caused.
     pub fn with<T>(&self, change: impl FnOnce(&mut Device) -> T) -> T {
-        let mut state = self.shared.state.lock();
-        let result = change(&mut state.device);
-        self.shared.work(&mut state);
-        result
+        uncancellable(|| {
+            let mut state = self.shared.state.lock();
+            let result = change(&mut state.device);
+            self.shared.work(&mut state);
+            result
+        })
     }
 
     /// Lends the adapter a thread that has found its CQ empty.
@@ -175,7 +178,7 @@ impl Engine {
         let shared = &*self.shared;
         let had_work = shared.station.has_work();
         if let Some(mut state) = shared.state.try_lock() {
-            state.last_poll = Some(shared.work(&mut state));
+            state.last_poll = Some(uncancellable(|| shared.work(&mut state)));
         }
         let vain = if had_work {
             0

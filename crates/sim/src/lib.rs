@@ -40,5 +40,7 @@ pub use environment::Environment;
 pub use log::Traced;
 #[doc(hidden)]
 pub use model::DESCRIPTION;
+#[doc(hidden)]
+pub use os::uncancellable;
 pub use profile::Profile;
 pub use violation::{Violation, ViolationKind};

@@ -1,7 +1,7 @@
 //! The C library's calls that several parts of the adapter need.
 #![expect(unsafe_code, reason = "calls the C library")]
 
-use std::ffi::CString;
+use std::ffi::{CString, c_int};
 use std::fs::File;
 use std::io;
 use std::os::fd::FromRawFd;
@@ -27,4 +27,24 @@ pub fn user() -> u32 {
 /// Whether the program may do what only root may.
 pub fn is_privileged() -> bool {
     user() == 0
+}
+
+/// Runs `action` with `pthread_cancel` held off.
+///
+/// The adapter works on the program's threads, and calls `write`, `close` and the like where a real
+/// one has no cancellation point. Unwinding from there would abort the process.
+pub fn uncancellable<T>(action: impl FnOnce() -> T) -> T {
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
+    }
+    struct Restore(c_int);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            pthread_setcancelstate(self.0, &mut self.0);
+        }
+    }
+    let mut restore = Restore(0);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut restore.0);
+    action()
 }

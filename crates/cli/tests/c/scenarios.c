@@ -223,6 +223,30 @@ static void cancelled_thread(void)
 	CHECK(result == PTHREAD_CANCELED);
 }
 
+static void *work_while_cancelled(void *pair)
+{
+	OK(pthread_cancel(pthread_self()));
+	round_trip(pair, 8, 0);
+	return pair;
+}
+
+/* The adapter writes the completion event on the thread that posts. */
+static void cancelled_verb(void)
+{
+	struct shape shape = RC;
+	pthread_t thread;
+	void *result;
+
+	open_device();
+	CHECK(shape.channel = ibv_create_comp_channel(context));
+	struct pair pair = make_pair(shape);
+
+	OK(ibv_req_notify_cq(pair.b.recv_cq, 0));
+	OK(pthread_create(&thread, NULL, work_while_cancelled, &pair));
+	OK(pthread_join(thread, &result));
+	CHECK(result == &pair);
+}
+
 static sigjmp_buf recovery;
 
 static void recover(int signal)
@@ -294,7 +318,7 @@ int main(int count, char **arguments)
 	const struct { const char *name; void (*run)(void); } scenarios[] = {
 		SCENARIO(provider), SCENARIO(every_gid), SCENARIO(stream), SCENARIO(killed_peer),
 		SCENARIO(idle), SCENARIO(forked_child), SCENARIO(cancelled_thread),
-		SCENARIO(own_faults), SCENARIO(broken_rules),
+		SCENARIO(own_faults), SCENARIO(broken_rules), SCENARIO(cancelled_verb),
 	};
 
 	for (size_t i = 0; count == 2 && i < COUNT(scenarios); i++) {

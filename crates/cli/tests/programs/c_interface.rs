@@ -116,6 +116,11 @@ fn a_thread_can_be_cancelled_inside_the_shim() {
 }
 
 #[test]
+fn a_post_or_a_poll_is_no_cancellation_point() {
+    Sandbox::with_c_program("scenarios").run(Setup::DEFAULT, "./scenarios cancelled_verb");
+}
+
+#[test]
 fn a_programs_own_faults_still_reach_it() {
     let sandbox = Sandbox::with_c_program("scenarios");
     for setup in both_providers() {

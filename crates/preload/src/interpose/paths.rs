@@ -4,6 +4,8 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::io;
 use std::os::fd::{AsRawFd, IntoRawFd};
 
+use bnxt_re_sim::uncancellable;
+
 use crate::descriptors::{self, Node, Object};
 use crate::glue::{Failure, interpose, to_c};
 use crate::process::Process;
@@ -34,7 +36,7 @@ unsafe fn redirect<T: Failure>(path: Path, next: impl FnOnce(Path) -> T) -> T {
 unsafe fn open_path(path: Path, flags: c_int, next: impl FnOnce(Path) -> c_int) -> c_int {
     // SAFETY: the caller passes a path.
     match unsafe { served(path) }.and_then(tree::node_name) {
-        Some(name) => to_c(open_node(name, flags)),
+        Some(name) => to_c(uncancellable(|| open_node(name, flags))),
         // SAFETY: likewise.
         None => unsafe { redirect(path, next) },
     }

@@ -7,6 +7,8 @@ use std::{io, mem, ptr, slice};
 
 use libc::{msghdr, sockaddr_nl, socklen_t};
 
+use bnxt_re_sim::uncancellable;
+
 use crate::descriptors::{self, Object};
 use crate::glue::{interpose, to_c};
 use crate::netlink;
@@ -23,7 +25,7 @@ fn open_netlink(kind: c_int) -> io::Result<c_int> {
 
 fn answer(kernel: &UnixDatagram, request: &[u8]) -> io::Result<isize> {
     for reply in netlink::replies(&Process::start()?.tree, request) {
-        kernel.send(&reply)?;
+        uncancellable(|| kernel.send(&reply))?;
     }
     Ok(request.len() as isize)
 }

@@ -8,13 +8,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use bnxt_re::kernel::boundary::DeviceFile;
+use bnxt_re_sim::reserved::{MAX_DESCRIPTORS, Reserved};
 use bnxt_re_sim::uncancellable;
 use parking_lot::Mutex;
 
 use crate::process::PerProcess;
 
-/// Linux's usual ceiling, `fs.nr_open`.
-const MAX_DESCRIPTORS: usize = 1 << 20;
 const WORD_BITS: usize = u64::BITS as usize;
 
 /// A bit for each of ours, so that calls on all others take no lock. A forked child keeps it.
@@ -26,7 +25,7 @@ static OBJECTS: PerProcess<Mutex<BTreeMap<RawFd, Arc<Object>>>> = PerProcess::ne
 pub enum Object {
     Node(Node),
     /// The kernel's end of a netlink socket.
-    Netlink(UnixDatagram),
+    Netlink(Reserved<UnixDatagram>),
 }
 
 pub struct Node {

@@ -16,18 +16,19 @@ use memmap2::MmapRaw;
 use crate::cm::{ChannelId, UserMemory};
 use crate::engine::Engine;
 use crate::memory::{Caller, Span};
+use crate::reserved::Reserved;
 
 pub struct CmFile {
     engine: Arc<Engine>,
     channel: ChannelId,
     /// Holds one byte while an event waits, so that `poll` and `epoll` work on it.
-    socket: Arc<UnixDatagram>,
+    socket: Arc<Reserved<UnixDatagram>>,
 }
 
 impl CmFile {
     pub fn open(engine: Arc<Engine>) -> io::Result<Self> {
         let (socket, inlet) = UnixDatagram::pair()?;
-        let socket = Arc::new(socket);
+        let (socket, inlet) = (Arc::new(Reserved::new(socket)), Reserved::new(inlet));
         let outlet = socket.clone();
         let readiness = move |readable| match readable {
             true => _ = inlet.send(&[0]),

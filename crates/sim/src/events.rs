@@ -11,6 +11,8 @@ use std::sync::{Arc, Weak};
 use bnxt_re::abi::uverbs;
 use zerocopy::IntoBytes;
 
+use crate::reserved::Reserved;
+
 /// An asynchronous event, numbered as in `enum ibv_event_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
@@ -28,7 +30,7 @@ pub enum Event {
 
 /// The kernel's end of an event file.
 pub struct EventFile {
-    writer: File,
+    writer: Reserved<File>,
     queue: Weak<EventQueue>,
 }
 
@@ -42,7 +44,7 @@ impl EventFile {
         }
         Ok((
             Self {
-                writer: OwnedFd::from(writer).into(),
+                writer: Reserved::new(OwnedFd::from(writer).into()),
                 queue: Weak::new(),
             },
             reader.into(),
@@ -72,8 +74,8 @@ impl EventFile {
             return Ok(queue);
         }
         let queue = Arc::new(EventQueue {
-            writer: self.writer.try_clone()?,
-            reader,
+            writer: Reserved::new(self.writer.try_clone()?),
+            reader: Reserved::new(reader),
         });
         self.queue = Arc::downgrade(&queue);
         Ok(queue)
@@ -93,14 +95,14 @@ pub fn duplicate(descriptor: RawFd) -> io::Result<File> {
 
 /// Both ends of an event file. With the reader held, no write can raise `SIGPIPE`.
 pub struct EventQueue {
-    writer: File,
-    reader: File,
+    writer: Reserved<File>,
+    reader: Reserved<File>,
 }
 
 impl EventQueue {
     /// False if the pipe is full, with thousands of events that nobody reads.
     fn push(&self, record: &[u8]) -> bool {
-        (&self.writer).write(record).is_ok()
+        (&*self.writer).write(record).is_ok()
     }
 
     /// Takes out all unread events. Unlike `read`, `splice` can be told not to block.

@@ -26,6 +26,8 @@ mod page;
 mod profile;
 mod qp1;
 #[doc(hidden)]
+pub mod reserved;
+#[doc(hidden)]
 pub mod services;
 mod transport;
 mod violation;

@@ -12,10 +12,11 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use crate::memory::page_size;
 use crate::os;
+use crate::reserved::Reserved;
 
 /// The memory behind one open device node. No page of it is used twice.
 pub struct Pages {
-    file: File,
+    file: Reserved<File>,
     length: AtomicU64,
 }
 
@@ -23,7 +24,7 @@ impl Pages {
     /// `name` shows in the process's list of mappings.
     pub fn new(name: &str) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            file: os::memory_file(name)?,
+            file: Reserved::new(os::memory_file(name)?),
             length: AtomicU64::new(0),
         }))
     }
@@ -75,9 +76,9 @@ impl Page {
         let mut options = MmapOptions::new();
         options.offset(self.offset).len(page_size());
         if writable {
-            options.map_raw(&self.pages.file)
+            options.map_raw(&*self.pages.file)
         } else {
-            options.map_raw_read_only(&self.pages.file)
+            options.map_raw_read_only(&*self.pages.file)
         }
     }
 

@@ -8,6 +8,7 @@
 #include <setjmp.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -247,6 +248,31 @@ static void cancelled_verb(void)
 	CHECK(result == &pair);
 }
 
+static void closed_descriptors(void)
+{
+	int files[8];
+
+	for (int way = 0; way < 4; way++) {
+		ibv_free_device_list(ibv_get_device_list(NULL));
+		if (way == 0)
+			closefrom(3);
+		if (way == 1)
+			OK(close_range(3, 1000, 0));
+		if (way == 2)
+			OK(syscall(SYS_close_range, 3, ~0U, 0));
+		for (int fd = 3; way == 3 && fd < 1024; fd++)
+			close(fd);
+	}
+	for (size_t i = 0; i < COUNT(files); i++)
+		CHECK((files[i] = memfd_create("own", 0)) >= 0);
+	open_device();
+	struct pair pair = make_pair(RC);
+
+	round_trip(&pair, 5000, 0);
+	for (size_t i = 0; i < COUNT(files); i++)
+		EQUAL(lseek(files[i], 0, SEEK_END), 0);
+}
+
 static sigjmp_buf recovery;
 
 static void recover(int signal)
@@ -319,6 +345,7 @@ int main(int count, char **arguments)
 		SCENARIO(provider), SCENARIO(every_gid), SCENARIO(stream), SCENARIO(killed_peer),
 		SCENARIO(idle), SCENARIO(forked_child), SCENARIO(cancelled_thread),
 		SCENARIO(own_faults), SCENARIO(broken_rules), SCENARIO(cancelled_verb),
+		SCENARIO(closed_descriptors),
 	};
 
 	for (size_t i = 0; count == 2 && i < COUNT(scenarios); i++) {

@@ -121,6 +121,12 @@ fn a_post_or_a_poll_is_no_cancellation_point() {
 }
 
 #[test]
+fn closing_every_descriptor_harms_neither_the_adapter_nor_the_next_files() {
+    let line = "--pcap capture ./scenarios closed_descriptors";
+    Sandbox::with_c_program("scenarios").run(Setup::DEFAULT, line);
+}
+
+#[test]
 fn a_programs_own_faults_still_reach_it() {
     let sandbox = Sandbox::with_c_program("scenarios");
     for setup in both_providers() {

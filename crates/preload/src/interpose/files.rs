@@ -1,6 +1,6 @@
 //! Calls on a descriptor that may be one of the adapter's device nodes.
 
-use std::ffi::{c_int, c_uint, c_ulong, c_void};
+use std::ffi::{c_int, c_ulong, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{io, mem, slice};
 
@@ -167,30 +167,4 @@ interpose! {
         |next| describe(fd, status, next(fd, status));
     fn __fxstat | __fxstat64 (version: c_int, fd: c_int, status: *mut libc::stat) -> c_int =
         |next| describe(fd, status, next(version, fd, status));
-
-    fn close(fd: c_int) -> c_int = |next| {
-        descriptors::remove(fd);
-        next(fd)
-    };
-    fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int = |next| {
-        if flags == 0 {
-            descriptors::remove_range(first, last);
-        }
-        next(first, last, flags)
-    };
-    fn closefrom(first: c_int) -> () = |next| {
-        descriptors::remove_range(first.max(0) as c_uint, c_uint::MAX);
-        next(first)
-    };
-    fn dup(fd: c_int) -> c_int = |next| descriptors::duplicated(fd, next(fd));
-    fn dup2(fd: c_int, copy: c_int) -> c_int = |next| descriptors::duplicated(fd, next(fd, copy));
-    fn dup3(fd: c_int, copy: c_int, flags: c_int) -> c_int =
-        |next| descriptors::duplicated(fd, next(fd, copy, flags));
-    fn fcntl | fcntl64 (fd: c_int, command: c_int, argument: usize) -> c_int = |next| {
-        let result = next(fd, command, argument);
-        match command {
-            libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => descriptors::duplicated(fd, result),
-            _ => result,
-        }
-    };
 }

@@ -5,6 +5,7 @@
 #![expect(unsafe_code, reason = "defines and calls C functions")]
 
 mod files;
+mod lifetime;
 mod paths;
 mod polling;
 mod raw;

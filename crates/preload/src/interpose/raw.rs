@@ -1,12 +1,13 @@
-//! `syscall`, for programs that map memory behind the C library's back.
+//! `syscall`, for programs that map memory or close descriptors behind the C library's back.
 //!
 //! UCX overwrites the first `mmap` that it finds, which is the shim's, with a jump to a hook that
 //! ends here.
 
 use std::arch::asm;
-use std::ffi::c_long;
+use std::ffi::{c_long, c_uint};
 
 use super::files::map_if_ours;
+use super::lifetime::{close_range_with, close_with};
 use crate::glue::{errno, set_errno};
 
 /// The kernel returns a failure as its errno, negated.
@@ -27,8 +28,20 @@ unsafe extern "C" fn syscall(
     {
         return mapping as c_long;
     }
-    // SAFETY: the caller's arguments go on to the system call that it meant.
-    let result = unsafe { enter_kernel(number, [a, b, c, d, e, f]) };
+    let next = |first| {
+        // SAFETY: the caller's arguments go on to the system call that it meant.
+        from_kernel(unsafe { enter_kernel(number, [first, b, c, d, e, f]) })
+    };
+    match number {
+        libc::SYS_close => close_with(a as _, || next(a) as _).into(),
+        libc::SYS_close_range if c as c_uint == 0 => {
+            close_range_with(a as _, b as _, |rest| next(rest as _) as _).into()
+        }
+        _ => next(a),
+    }
+}
+
+fn from_kernel(result: c_long) -> c_long {
     if FAILURES.contains(&result) {
         set_errno(&errno(-result as _));
         return -1;

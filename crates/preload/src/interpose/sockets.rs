@@ -7,6 +7,7 @@ use std::{io, mem, ptr, slice};
 
 use libc::{msghdr, sockaddr_nl, socklen_t};
 
+use bnxt_re_sim::reserved::Reserved;
 use bnxt_re_sim::uncancellable;
 
 use crate::descriptors::{self, Object};
@@ -19,6 +20,7 @@ fn open_netlink(kind: c_int) -> io::Result<c_int> {
     let (program, kernel) = UnixDatagram::pair()?;
     program.set_nonblocking(kind & libc::SOCK_NONBLOCK != 0)?;
     kernel.set_nonblocking(true)?;
+    let kernel = uncancellable(|| Reserved::new(kernel));
     descriptors::insert(program.as_raw_fd(), Object::Netlink(kernel).into())?;
     Ok(program.into_raw_fd())
 }

@@ -7,6 +7,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use crate::reserved::Reserved;
+
 const MAGIC_NANOSECONDS: u32 = 0xa1b2_3c4d;
 const VERSION_2_4: u32 = 4 << 16 | 2;
 const SNAPSHOT_LENGTH: u32 = 65535;
@@ -24,7 +26,7 @@ const VARIANT_IPV6: [usize; 7] = [1, 2, 3, 7, 46, 47, 52];
 /// A pcap file that frames are appended to.
 #[derive(Clone, Debug)]
 pub struct Capture {
-    file: Arc<File>,
+    file: Arc<Reserved<File>>,
     id: u64,
 }
 
@@ -49,7 +51,7 @@ impl Capture {
         let metadata = file.metadata()?;
         let id = metadata.dev().rotate_left(u32::BITS) ^ metadata.ino();
         Ok(Self {
-            file: Arc::new(file),
+            file: Arc::new(Reserved::new(file)),
             id,
         })
     }
@@ -69,7 +71,7 @@ impl Capture {
         let header = header.map(u32::to_le_bytes);
         // One write, so that the records of several processes never mix.
         let record = [header.as_flattened(), covered, &icrc(covered).to_le_bytes()].concat();
-        if let Err(error) = (&*self.file).write_all(&record) {
+        if let Err(error) = (&**self.file).write_all(&record) {
             tracing::warn!("a frame is missing from the capture: {error}");
         }
     }

@@ -15,6 +15,7 @@ use super::presence::{self, Presence};
 use super::ring::{RING_BYTES, Ring};
 use super::table::{FORMAT_VERSION, Table};
 use crate::os::{self, user};
+use crate::reserved::Reserved;
 
 /// Rings start on a boundary that suits every page size.
 const TABLE_BYTES: usize = size_of::<Table>().next_multiple_of(1 << 16);
@@ -27,7 +28,7 @@ pub struct Fabric(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    file: File,
+    file: Reserved<File>,
     /// Absent when no other process can join.
     path: Option<PathBuf>,
     table: MmapRaw,
@@ -58,7 +59,7 @@ impl Fabric {
         let table = MmapOptions::new().len(TABLE_BYTES).map_raw(&file)?;
         let threads = Mutex::new(());
         Ok(Self(Arc::new(Shared {
-            file,
+            file: Reserved::new(file),
             path,
             table,
             threads,
@@ -85,7 +86,7 @@ impl Fabric {
             options
                 .offset(offset)
                 .len(RING_BYTES)
-                .map_raw(&self.0.file)?,
+                .map_raw(&*self.0.file)?,
         ))
     }
 

@@ -8,6 +8,8 @@ use std::path::Path;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
+use crate::reserved::Reserved;
+
 /// Keeps the lock on one seat's byte.
 #[expect(dead_code, reason = "the fields are held, not read")]
 pub enum Presence {
@@ -15,7 +17,7 @@ pub enum Presence {
     /// would otherwise make a dead parent look alive.
     Mapping(MmapRaw),
     /// For stacked file systems, where a mapping holds the file underneath.
-    Descriptor(File),
+    Descriptor(Reserved<File>),
 }
 
 impl Presence {
@@ -31,7 +33,7 @@ impl Presence {
         if is_held(observer, seat) {
             Ok(Self::Mapping(mapping))
         } else {
-            lock().map(Self::Descriptor)
+            lock().map(Reserved::new).map(Self::Descriptor)
         }
     }
 }

@@ -2,11 +2,23 @@
 
 use std::fmt::Arguments;
 use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::{Violation, ViolationKind};
 
 /// A program that breaks a rule in a loop must not use up memory.
 const KEPT_PER_KIND: usize = 1000;
+
+fn print(message: Arguments) {
+    _ = io::stderr().write_all(format!("bnxt-re: {message}\n").as_bytes());
+}
+
+/// Tells of trouble in the adapter's surroundings, which no status or errno can explain.
+pub fn warn_once(told: &AtomicBool, message: Arguments) {
+    if !told.swap(true, Relaxed) {
+        print(message);
+    }
+}
 
 /// Something that crossed the boundary from the provider.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -94,7 +106,7 @@ impl Log {
         *count += 1;
         let message = message.to_string();
         if self.to_stderr {
-            _ = io::stderr().write_all(format!("bnxt-re: {message}\n").as_bytes());
+            print(format_args!("{message}"));
         }
         self.violations.push(Violation { kind, message });
     }

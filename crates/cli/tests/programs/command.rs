@@ -102,3 +102,16 @@ fn libraries_are_found_in_a_prefix_with_an_awkward_name_or_named_as_missing() {
     install("libbnxt_re_rs.so", "lib/bnxt-re");
     assert!(run().success().starts_with("hca_id:\tbnxt_re0"));
 }
+
+#[test]
+fn a_full_meeting_place_is_named_once() {
+    // The limit on a file's size admits the table, but no ring.
+    let script =
+        "trap '' XFSZ; prlimit --fsize=$(stat -c %s meeting/fabric.*) ./scenarios every_gid";
+    let outcome = start_shell(&Sandbox::with_c_program("scenarios"), script).finish();
+    assert_eq!(
+        outcome.output.matches("set BNXT_RE_DIR").count(),
+        1,
+        "{outcome}"
+    );
+}

@@ -5,8 +5,10 @@ use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::SystemTime;
 
+use crate::log::warn_once;
 use crate::reserved::Reserved;
 
 const MAGIC_NANOSECONDS: u32 = 0xa1b2_3c4d;
@@ -72,7 +74,11 @@ impl Capture {
         // One write, so that the records of several processes never mix.
         let record = [header.as_flattened(), covered, &icrc(covered).to_le_bytes()].concat();
         if let Err(error) = (&**self.file).write_all(&record) {
-            tracing::warn!("a frame is missing from the capture: {error}");
+            static TOLD: AtomicBool = AtomicBool::new(false);
+            warn_once(
+                &TOLD,
+                format_args!("packets are missing from the capture: {error}"),
+            );
         }
     }
 }

@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
@@ -14,6 +15,7 @@ use parking_lot::Mutex;
 use super::presence::{self, Presence};
 use super::ring::{RING_BYTES, Ring};
 use super::table::{FORMAT_VERSION, Table};
+use crate::log::warn_once;
 use crate::os::{self, user};
 use crate::reserved::Reserved;
 
@@ -72,8 +74,24 @@ impl Fabric {
         unsafe { &*self.0.table.as_ptr().cast() }
     }
 
-    /// Maps the ring between two seats. Rings of low seats come first, so the file stays short.
-    pub(super) fn ring(&self, from: usize, to: usize) -> io::Result<Ring> {
+    /// Maps the ring between two seats. Without it, their frames are lost.
+    pub(super) fn ring(&self, from: usize, to: usize) -> Option<Ring> {
+        static TOLD: AtomicBool = AtomicBool::new(false);
+        let explain = |error: &io::Error| {
+            let remedy = match &self.0.path {
+                Some(path) => format!("; make room for {}, or set BNXT_RE_DIR", path.display()),
+                None => String::new(),
+            };
+            warn_once(
+                &TOLD,
+                format_args!("packets are lost for want of shared memory: {error}{remedy}"),
+            );
+        };
+        self.map_ring(from, to).inspect_err(explain).ok()
+    }
+
+    /// Rings of low seats come first, so the file stays short.
+    fn map_ring(&self, from: usize, to: usize) -> io::Result<Ring> {
         let index = if from >= to {
             from * from + to
         } else {

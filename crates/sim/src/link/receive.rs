@@ -100,7 +100,7 @@ impl Receiver {
         let station = &*self.station;
         let ring = match &mut self.rings[seat] {
             Some(ring) => ring,
-            unmapped => unmapped.insert(station.fabric.ring(seat, station.id().seat()).ok()?),
+            unmapped => unmapped.insert(station.fabric.ring(seat, station.id().seat())?),
         };
         loop {
             let label = ring.peek()?;

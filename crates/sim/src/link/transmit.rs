@@ -154,10 +154,8 @@ fn route_to<'a>(
     }
     let route = &mut routes[peer.seat()];
     if route.is_none() {
-        match station.fabric.ring(station.id().seat(), peer.seat()) {
-            Ok(ring) => *route = Some(Route { ring, asked: None }),
-            Err(error) => tracing::warn!("a frame is lost for want of shared memory: {error}"),
-        }
+        let ring = station.fabric.ring(station.id().seat(), peer.seat())?;
+        *route = Some(Route { ring, asked: None });
     }
     route.as_mut()
 }

@@ -1,13 +1,15 @@
 //! The file through which stations meet, and the private directory that holds it.
 #![expect(unsafe_code, reason = "maps shared memory")]
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
@@ -21,6 +23,9 @@ use crate::reserved::Reserved;
 
 /// Rings start on a boundary that suits every page size.
 const TABLE_BYTES: usize = size_of::<Table>().next_multiple_of(1 << 16);
+/// The lock is held for microseconds, unless its holder is stopped or starved.
+const LOCK_PATIENCE: Duration = Duration::from_secs(20);
+const LOCK_PERIOD: Duration = Duration::from_micros(200);
 const OWNER_ONLY: u32 = 0o700;
 const OTHERS: u32 = 0o077;
 
@@ -34,7 +39,7 @@ struct Shared {
     /// Absent when no other process can join.
     path: Option<PathBuf>,
     table: MmapRaw,
-    /// The file lock does not keep out this process's other threads.
+    /// Within the process, where a private fabric has no file lock.
     threads: Mutex<()>,
 }
 
@@ -116,13 +121,16 @@ impl Fabric {
     /// Runs `action` while no other thread or process runs one.
     pub(super) fn exclusively<T>(&self, action: impl FnOnce() -> T) -> io::Result<T> {
         let _threads = self.0.threads.lock();
-        while let Err(error) = self.0.file.lock() {
-            if error.kind() != io::ErrorKind::Interrupted {
-                return Err(error);
-            }
-        }
+        let Some(path) = &self.0.path else {
+            return Ok(action());
+        };
+        // Most callers can pass on no more than an errno.
+        static TOLD: AtomicBool = AtomicBool::new(false);
+        let file = lock(path, LOCK_PATIENCE)
+            .inspect_err(|error| warn_once(&TOLD, format_args!("{error}")))?;
         let result = action();
-        self.0.file.unlock().map(|()| result)
+        // Closing is not enough, if a child has been forked meanwhile.
+        file.unlock().map(|()| result)
     }
 
     /// Marks `seat` as held by this process for as long as the result lives.
@@ -134,6 +142,33 @@ impl Fabric {
     /// Whether the process that took `seat` still runs.
     pub(super) fn is_held(&self, seat: usize) -> bool {
         self.0.path.is_none() || presence::is_held(&self.0.file, seat)
+    }
+}
+
+/// Locks a new opening of the file. A lasting one would be shared with forked children, and they
+/// would keep the lock of a parent that is killed.
+pub(super) fn lock(path: &Path, patience: Duration) -> io::Result<File> {
+    let failed = |error: io::Error| {
+        io::Error::new(
+            error.kind(),
+            format!("cannot lock {}: {error}", path.display()),
+        )
+    };
+    let file = File::options().write(true).open(path).map_err(failed)?;
+    let deadline = Instant::now() + patience;
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::Error(error)) => return Err(failed(error)),
+            Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                thread::sleep(LOCK_PERIOD)
+            }
+            Err(TryLockError::WouldBlock) => {
+                let reason =
+                    format!("another process has held it for {patience:?}; is one stopped?");
+                return Err(failed(io::Error::new(io::ErrorKind::TimedOut, reason)));
+            }
+        }
     }
 }
 

@@ -129,3 +129,13 @@ fn a_directory_open_to_others_is_refused() {
     let error = Fabric::shared(directory.path()).unwrap_err();
     assert!(error.to_string().contains("open to other users"), "{error}");
 }
+
+#[test]
+fn a_lock_that_stays_held_is_an_error_that_names_the_file() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let lock = || fabric::lock(file.path(), Duration::from_millis(5));
+    let _held = lock().unwrap();
+    let error = lock().unwrap_err();
+    assert_eq!(error.kind(), io::ErrorKind::TimedOut);
+    assert!(error.to_string().contains(file.path().to_str().unwrap()));
+}

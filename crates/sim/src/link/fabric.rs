@@ -1,10 +1,10 @@
-//! The file through which stations meet, and the private directory that holds it.
+//! The file through which stations meet.
 #![expect(unsafe_code, reason = "maps shared memory")]
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{File, TryLockError};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -14,11 +14,12 @@ use std::time::{Duration, Instant};
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
+use super::directory::make_private_directory;
 use super::presence::{self, Presence};
 use super::ring::{RING_BYTES, Ring};
 use super::table::{FORMAT_VERSION, Table};
 use crate::log::warn_once;
-use crate::os::{self, user};
+use crate::os;
 use crate::reserved::Reserved;
 
 /// Rings start on a boundary that suits every page size.
@@ -26,8 +27,6 @@ const TABLE_BYTES: usize = size_of::<Table>().next_multiple_of(1 << 16);
 /// The lock is held for microseconds, unless its holder is stopped or starved.
 const LOCK_PATIENCE: Duration = Duration::from_secs(20);
 const LOCK_PERIOD: Duration = Duration::from_micros(200);
-const OWNER_ONLY: u32 = 0o700;
-const OTHERS: u32 = 0o077;
 
 /// A network that stations can join. Clones are the same network.
 #[derive(Clone, Debug)]
@@ -182,38 +181,4 @@ fn allocate(file: &File, offset: u64, length: usize) -> io::Result<()> {
             errno => return Err(io::Error::from_raw_os_error(errno)),
         }
     }
-}
-
-/// Where this user's processes meet unless told otherwise.
-pub fn default_directory() -> PathBuf {
-    let memory = Path::new("/dev/shm");
-    let parent = if memory.is_dir() {
-        memory
-    } else {
-        Path::new("/tmp")
-    };
-    parent.join(format!("bnxt-re-{}", user()))
-}
-
-/// Makes `directory` if it is missing, and refuses one that another user could get into.
-pub fn make_private_directory(directory: &Path) -> io::Result<()> {
-    let explain = |error: io::Error| {
-        io::Error::new(error.kind(), format!("{}: {error}", directory.display()))
-    };
-    let mut builder = DirBuilder::new();
-    builder.recursive(true).mode(OWNER_ONLY);
-    builder.create(directory).map_err(explain)?;
-    let entry = fs::symlink_metadata(directory).map_err(explain)?;
-    let target = fs::metadata(directory).map_err(explain)?;
-    let reason = if entry.uid() != user() || target.uid() != user() {
-        "it belongs to another user"
-    } else if target.mode() & OTHERS != 0 {
-        "it is open to other users (mend that with chmod 700)"
-    } else {
-        return Ok(());
-    };
-    Err(explain(io::Error::new(
-        io::ErrorKind::PermissionDenied,
-        reason,
-    )))
 }

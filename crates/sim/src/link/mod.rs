@@ -7,6 +7,7 @@
 //! has one writer and one reader, so a process may be killed at any point without harm.
 
 mod capture;
+mod directory;
 mod fabric;
 mod ports;
 mod presence;
@@ -23,7 +24,8 @@ use std::io;
 use std::sync::Arc;
 
 pub use capture::Capture;
-pub use fabric::{Fabric, default_directory};
+pub use directory::default_directory;
+pub use fabric::Fabric;
 pub use ports::{PortClaim, PortTicket, PortUse};
 pub use receive::{Frame, Receiver};
 pub use ring::MAX_FRAME;

@@ -1,3 +1,4 @@
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::time::{Duration, Instant};
 
 use super::*;
@@ -123,7 +124,6 @@ fn a_wake_before_the_sleep_is_not_lost() {
 
 #[test]
 fn a_directory_open_to_others_is_refused() {
-    use std::os::unix::fs::PermissionsExt;
     let directory = tempfile::tempdir().unwrap();
     std::fs::set_permissions(&directory, PermissionsExt::from_mode(0o750)).unwrap();
     let error = Fabric::shared(directory.path()).unwrap_err();
@@ -138,4 +138,25 @@ fn a_lock_that_stays_held_is_an_error_that_names_the_file() {
     let error = lock().unwrap_err();
     assert_eq!(error.kind(), io::ErrorKind::TimedOut);
     assert!(error.to_string().contains(file.path().to_str().unwrap()));
+}
+
+#[test]
+fn a_directory_that_others_could_replace_is_refused_even_behind_a_link() {
+    let directory = tempfile::tempdir().unwrap();
+    let [open, inner, link] =
+        ["open", "open/inner", "link"].map(|name| directory.path().join(name));
+    std::fs::create_dir_all(&inner).unwrap();
+    symlink("open/inner", &link).unwrap();
+    for place in [inner.join("d"), link.join("d")] {
+        let join = |mode| {
+            std::fs::set_permissions(&open, PermissionsExt::from_mode(mode)).unwrap();
+            Fabric::shared(&place)
+        };
+        let error = join(0o777).unwrap_err();
+        assert!(
+            error.to_string().contains("open is writable by all"),
+            "{error}"
+        );
+        join(0o1777).unwrap();
+    }
 }

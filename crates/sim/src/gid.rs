@@ -111,6 +111,14 @@ unsafe fn gid_of(entry: &libc::ifaddrs) -> Option<Gid> {
     })
 }
 
+/// The GID that serves `address`. All of 127.0.0.0/8 is local, and has the one of 127.0.0.1.
+pub fn serving(address: IpAddr) -> Ipv6Addr {
+    match address {
+        IpAddr::V4(address) if address.is_loopback() => Ipv4Addr::LOCALHOST.to_ipv6_mapped(),
+        _ => from_ip(address),
+    }
+}
+
 /// The GID that stands for `address`.
 pub fn from_ip(address: IpAddr) -> Ipv6Addr {
     match address {

@@ -31,7 +31,7 @@ const PATH_FLAGS: u32 = 0x2b;
 const REVERSIBLE: u8 = 1 << 7;
 
 fn gid_bytes(address: Option<SocketAddr>) -> [u8; 16] {
-    address.map_or([0; 16], |address| gid::from_ip(address.ip()).octets())
+    address.map_or([0; 16], |address| gid::serving(address.ip()).octets())
 }
 
 /// The local and the remote address. Until there is a peer, the latter has only a family.

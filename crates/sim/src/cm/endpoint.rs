@@ -9,6 +9,7 @@ use bnxt_re::abi::qp_state::QpType;
 
 use super::channel::ChannelId;
 use super::message::CommId;
+use crate::gid;
 use crate::link::{PortClaim, PortTicket, PortUse, Station};
 
 /// A program may name any QP type for an ID, but only these can be connected.
@@ -41,7 +42,11 @@ pub struct Platform {
 
 impl Platform {
     pub(super) fn gid_index(&self, address: IpAddr) -> Option<u8> {
-        let index = self.addresses.iter().position(|local| *local == address)?;
+        let wanted = gid::serving(address).to_canonical();
+        let index = self
+            .addresses
+            .iter()
+            .position(|local| *local == wanted && local.is_ipv4() == address.is_ipv4())?;
         index.try_into().ok()
     }
 }

@@ -45,6 +45,17 @@ fn a_request_goes_to_the_process_that_listens_on_its_address() {
 }
 
 #[test]
+fn every_loopback_address_is_local() {
+    for listening in ["127.0.1.1:7471", "0.0.0.0:7471"] {
+        let [mut client, mut server] = processes();
+        server.listen(TCP, listening, 0);
+        client.call(TCP, "127.0.1.1:7471");
+        run(&mut [&mut client, &mut server], 0);
+        server.expect(event::CONNECT_REQUEST, 0);
+    }
+}
+
+#[test]
 fn the_ipv6_wildcard_takes_ipv4_unless_told_not_to() {
     let [mut client, mut server] = processes();
     server.listen(TCP, "[::]:7471", 0);

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use crate::abi::rdma_cm::{ConnParam, event};
+use crate::abi::rdma_cm::{ConnParam, Event, event};
 use crate::error::{Error, Result};
 use crate::kernel::events::Deadline;
 use crate::kernel::rdma_cm::CmId;
@@ -68,6 +68,14 @@ pub(super) fn carrying(verb: &'static str, private_data: &[u8], limit: u8) -> Re
     Ok(param)
 }
 
+/// The kernel leaves the reply to the program, and the peer waits a minute or more without it.
+pub(super) fn answer_disconnection(id: &CmId, event: &Event) {
+    if event.kind == event::DISCONNECTED {
+        // The connection has ended whether or not this succeeds.
+        _ = id.disconnect();
+    }
+}
+
 impl Connection {
     /// This end's address.
     pub fn local_addr(&self) -> SocketAddr {
@@ -94,6 +102,7 @@ impl Connection {
             let Some(event) = self.id.next_event(deadline).map_err(&kernel)? else {
                 return Ok(false);
             };
+            answer_disconnection(&self.id, &event);
             self.ended = matches!(
                 event.kind,
                 event::DISCONNECTED | event::REJECTED | event::DEVICE_REMOVAL
@@ -114,6 +123,9 @@ impl Connection {
             return Err(Error::invalid(VERB, reason));
         }
         qp.modify(&QpAttributes::new().state(QpState::Error))?;
+        if self.ended {
+            return Ok(());
+        }
         self.id.disconnect().map_err(Error::kernel(VERB))
     }
 }

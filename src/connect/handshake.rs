@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use zerocopy::FromBytes;
 
-use super::connection::{Connection, Ends, carrying};
+use super::connection::{Connection, Ends, answer_disconnection, carrying};
 use crate::abi::rdma_cm::{ConnParam, Event, event};
 use crate::error::{Error, Result};
 use crate::kernel::events::Deadline;
@@ -116,6 +116,7 @@ impl<'a> Handshake<'a> {
                 }
                 // A peer whose confirmation was lost may have sent its messages and left.
                 event::ESTABLISHED | event::DISCONNECTED => {
+                    answer_disconnection(&self.id, &event);
                     self.ended = event.kind == event::DISCONNECTED;
                     return Ok(true);
                 }

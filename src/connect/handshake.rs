@@ -1,7 +1,7 @@
 //! The steps from a request to a connection, for the blocking and the asynchronous calls alike.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -43,6 +43,8 @@ pub struct Handshake<'a> {
     theirs: ConnParam,
     /// The peer has disconnected already.
     ended: bool,
+    /// Where the active end is going, while the choice of its source address is the kernel's.
+    unbound_to: Option<SocketAddr>,
 }
 
 pub fn param_of(event: &Event) -> ConnParam {
@@ -60,8 +62,7 @@ impl<'a> Handshake<'a> {
     ) -> Result<Self> {
         const VERB: &str = "connect";
         let ours = offer(VERB, qp, private_data, REQUEST_DATA)?;
-        let host = qp.pd().context().sysfs().host.clone();
-        let id = CmId::new(host).map_err(Error::kernel("open_rdma_cm"))?;
+        let id = new_id(qp)?;
         id.resolve_address(address).map_err(Error::kernel(VERB))?;
         Ok(Self {
             verb: VERB,
@@ -70,6 +71,7 @@ impl<'a> Handshake<'a> {
             ours,
             theirs: ConnParam::default(),
             ended: false,
+            unbound_to: Some(address),
         })
     }
 
@@ -91,6 +93,7 @@ impl<'a> Handshake<'a> {
             ours,
             theirs,
             ended: false,
+            unbound_to: None,
         };
         handshake.ends()?;
         handshake.bring_up()?;
@@ -103,10 +106,10 @@ impl<'a> Handshake<'a> {
         let kernel = Error::kernel(self.verb);
         while let Some(event) = self.id.next_event(deadline).map_err(&kernel)? {
             match event.kind {
-                event::ADDR_RESOLVED => {
-                    self.ends()?;
-                    self.id.resolve_route().map_err(&kernel)?;
-                }
+                event::ADDR_RESOLVED => match self.ends() {
+                    Ok(_) => self.id.resolve_route().map_err(&kernel)?,
+                    Err(elsewhere) => self.start_from_own_address(elsewhere)?,
+                },
                 event::ROUTE_RESOLVED => self.id.connect(self.ours).map_err(&kernel)?,
                 event::CONNECT_RESPONSE => {
                     self.theirs = param_of(&event);
@@ -124,6 +127,24 @@ impl<'a> Handshake<'a> {
             }
         }
         Ok(false)
+    }
+
+    /// The kernel's route leaves by another adapter, as when two are on one subnet. This tries once
+    /// more from an address of the QP's own, and gives `elsewhere` back if there is none.
+    fn start_from_own_address(&mut self, elsewhere: Error) -> Result<()> {
+        let Some(peer) = self.unbound_to.take() else {
+            return Err(elsewhere);
+        };
+        let gids = self.qp.pd().context().gids()?;
+        let own = gids
+            .iter()
+            .filter(|entry| entry.roce_v2)
+            .map(|entry| entry.gid.to_canonical());
+        let source = nearest(own, peer.ip()).ok_or(elsewhere)?;
+        let kernel = Error::kernel(self.verb);
+        self.id = new_id(self.qp)?;
+        self.id.bind((source, 0).into()).map_err(&kernel)?;
+        self.id.resolve_address(peer).map_err(&kernel)
     }
 
     fn check(&self, event: &Event) -> Result<()> {
@@ -225,6 +246,24 @@ impl AsFd for Handshake<'_> {
     }
 }
 
+fn new_id(qp: &QueuePair<Rc>) -> Result<CmId> {
+    CmId::new(qp.pd().context().sysfs().host.clone()).map_err(Error::kernel("open_rdma_cm"))
+}
+
+/// The address of `peer`'s family that shares the longest prefix with it.
+fn nearest(addresses: impl Iterator<Item = IpAddr>, peer: IpAddr) -> Option<IpAddr> {
+    let distance = |address| match (address, peer) {
+        (IpAddr::V4(own), IpAddr::V4(peer)) => Some(u128::from(own.to_bits() ^ peer.to_bits())),
+        // A link-local address cannot be bound without its interface's index.
+        (IpAddr::V6(own), IpAddr::V6(peer)) if !own.is_unicast_link_local() => {
+            Some(own.to_bits() ^ peer.to_bits())
+        }
+        _ => None,
+    };
+    let ranked = addresses.filter_map(|address| Some((distance(address)?, address)));
+    ranked.min().map(|(_, address)| address)
+}
+
 /// What this end proposes.
 fn offer(
     verb: &'static str,
@@ -249,4 +288,18 @@ fn offer(
         rnr_retry_count: RNR_RETRIES,
         ..carrying(verb, private_data, room)?
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_source_address_is_the_one_on_the_peers_subnet() {
+        let ip = |text: &str| text.parse().unwrap();
+        let own = ["fe80::1", "198.51.100.7", "192.0.2.200", "203.0.113.7"].map(ip);
+        let source = |peer| nearest(own.into_iter(), ip(peer));
+        assert_eq!(source("192.0.2.7"), Some(ip("192.0.2.200")));
+        assert_eq!(source("2001:db8::1"), None);
+    }
 }

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use bnxt_re::kernel::boundary::Host;
 
+const READ_ONLY: u32 = 0o444;
 const NODES: &str = "/dev/infiniband";
 /// Those below `/sys` hide the machine's own RDMA devices.
 const ROOTS: [&str; 4] = [
@@ -63,7 +64,9 @@ impl Tree {
         for (path, contents) in &self.files {
             let path = root.join("sys").join(path);
             path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            fs::write(path, contents)?;
+            fs::write(&path, contents)?;
+            // The shim does not see a relative path for what it is.
+            fs::set_permissions(path, PermissionsExt::from_mode(READ_ONLY))?;
         }
         let nodes = root.join(NODES.trim_start_matches('/'));
         fs::create_dir_all(&nodes)?;

@@ -115,3 +115,13 @@ fn a_full_meeting_place_is_named_once() {
         "{outcome}"
     );
 }
+
+#[test]
+fn sysfs_cannot_be_written() {
+    let script = "port=/sys/class/infiniband/bnxt_re0/ports/1;
+        echo x > $port/link_layer; tee $port/new < /dev/null; cd $port; echo x > link_layer;
+        cat link_layer";
+    let output = start_shell(&Sandbox::new(), script).finish().success();
+    assert_eq!(output.matches("Permission denied").count(), 3, "{output}");
+    assert!(output.ends_with("Ethernet\n"), "{output}");
+}

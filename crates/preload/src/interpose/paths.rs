@@ -1,4 +1,5 @@
 //! Calls that take a path. Those into RDMA's parts of `/sys` and `/dev` go to the adapter's tree.
+//! Processes share that, so none may write to it.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::io;
@@ -7,7 +8,7 @@ use std::os::fd::{AsRawFd, IntoRawFd};
 use bnxt_re_sim::uncancellable;
 
 use crate::descriptors::{self, Node, Object};
-use crate::glue::{Failure, interpose, to_c};
+use crate::glue::{Failure, errno, interpose, to_c};
 use crate::process::Process;
 use crate::tree;
 
@@ -35,10 +36,24 @@ unsafe fn redirect<T: Failure>(path: Path, next: impl FnOnce(Path) -> T) -> T {
 
 unsafe fn open_path(path: Path, flags: c_int, next: impl FnOnce(Path) -> c_int) -> c_int {
     // SAFETY: the caller passes a path.
-    match unsafe { served(path) }.and_then(tree::node_name) {
+    let inside = unsafe { served(path) };
+    let writes = flags & (libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC) != libc::O_RDONLY;
+    match inside.and_then(tree::node_name) {
         Some(name) => to_c(uncancellable(|| open_node(name, flags))),
+        None if writes && inside.is_some() => to_c(Err(errno(libc::EACCES))),
         // SAFETY: likewise.
         None => unsafe { redirect(path, next) },
+    }
+}
+
+unsafe fn open_stream(path: Path, mode: Path, next: impl FnOnce(Path) -> Pointer) -> Pointer {
+    let writes = |mode: &[u8]| !mode.starts_with(b"r") || mode.contains(&b'+');
+    // SAFETY: the caller passes a path, and a mode that is a C string.
+    unsafe {
+        if served(path).is_some() && writes(CStr::from_ptr(mode).to_bytes()) {
+            return to_c(Err(errno(libc::EACCES)));
+        }
+        redirect(path, next)
     }
 }
 
@@ -74,7 +89,7 @@ interpose! {
     fn __openat_2 | __openat64_2 (at: c_int, path: Path, flags: c_int) -> c_int =
         |next| open_path(path, flags, |path| next(at, path, flags));
     fn fopen | fopen64 (path: Path, mode: Path) -> Pointer =
-        |next| redirect(path, |path| next(path, mode));
+        |next| open_stream(path, mode, |path| next(path, mode));
 
     fn opendir(path: Path) -> Pointer = |next| redirect(path, |path| next(path));
     fn chdir(path: Path) -> c_int = |next| redirect(path, |path| next(path));

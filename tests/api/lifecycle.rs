@@ -80,7 +80,7 @@ fn a_rate_limit_reaches_the_kernels_that_have_one() {
             .qp
             .modify(&QpAttributes::new().rate_limit(1000))
             .is_ok();
-        assert_eq!(taken, rig.adapter.profile() == Profile::P7Newest);
+        assert_eq!(taken, rig.adapter.profile() == Profile::P7Linux2026);
         assert_eq!(
             rig.controls().rate_limit(near.qp.number()),
             if taken { 1000 } else { 0 }

@@ -38,6 +38,9 @@ pub struct Arguments {
     loss: f64,
 
     /// Decides which packets are lost
+    ///
+    /// The same ones are lost again only if the processes start in the same order in a BNXT_RE_DIR
+    /// of their own, and send the same packets in the same order, which timing can change.
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
 

@@ -61,6 +61,7 @@ impl Builder {
     }
 
     /// Prints each [`Violation`] to standard error as it happens.
+    #[doc(hidden)]
     pub fn report_to_stderr(mut self, report: bool) -> Self {
         self.report_to_stderr = report;
         self

@@ -8,10 +8,10 @@ use crate::link::{self, Capture, Fabric};
 use crate::{Adapter, Profile};
 
 const DIRECTORY: &str = "BNXT_RE_DIR";
-const CHIP: &str = "BNXT_RE_CHIP";
-const LOSS: &str = "BNXT_RE_LOSS";
-const SEED: &str = "BNXT_RE_SEED";
-const PCAP: &str = "BNXT_RE_PCAP";
+const CHIP: &str = "BNXT_RE_INTERNAL_CHIP";
+const LOSS: &str = "BNXT_RE_INTERNAL_LOSS";
+const SEED: &str = "BNXT_RE_INTERNAL_SEED";
+const PCAP: &str = "BNXT_RE_INTERNAL_PCAP";
 /// The provider heeds this one too.
 const LOG: &str = "BNXT_RE_LOG";
 
@@ -46,7 +46,7 @@ impl Environment {
             loss: parse(LOSS, |text| text.parse().ok())?.unwrap_or(0.0),
             seed: parse(SEED, |text| text.parse().ok())?.unwrap_or(0),
             pcap: variable(PCAP).map(PathBuf::from),
-            explain: variable(LOG).is_some(),
+            explain: variable(LOG).is_some_and(|value| value != "0"),
         })
     }
 

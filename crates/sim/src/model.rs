@@ -14,7 +14,7 @@ pub enum Linux {
     V5_10,
     V6_1,
     V6_12,
-    Newest,
+    Of2026,
 }
 
 pub const DEVICE_NAME: &str = "bnxt_re0";
@@ -68,7 +68,7 @@ impl From<Profile> for Model {
             Profile::P7 => (Chip::P7, Linux::V6_12),
             Profile::P4Linux5_10 => (Chip::P4, Linux::V5_10),
             Profile::P5Linux6_1 => (Chip::P5, Linux::V6_1),
-            Profile::P7Newest => (Chip::P7, Linux::Newest),
+            Profile::P7Linux2026 => (Chip::P7, Linux::Of2026),
         };
         Self { chip, linux }
     }
@@ -90,7 +90,7 @@ impl Model {
     }
 
     pub fn is_newest(self) -> bool {
-        self.linux == Linux::Newest
+        self.linux == Linux::Of2026
     }
 
     /// P7 alone has variable WQEs, the MSN table and toggles, and heeds epochs.

@@ -16,8 +16,8 @@ pub enum Profile {
     P4Linux5_10,
     /// P5 under Linux 6.1: depths round up to powers of two, and CQs cannot be resized.
     P5Linux6_1,
-    /// P7 under the newest driver: rate limits, raw QPs, flows and sizes taken as given.
-    P7Newest,
+    /// P7 under the driver of 2026: rate limits, raw QPs, flows and sizes taken as given.
+    P7Linux2026,
 }
 
 impl Profile {
@@ -28,7 +28,7 @@ impl Profile {
         Self::P7,
         Self::P4Linux5_10,
         Self::P5Linux6_1,
-        Self::P7Newest,
+        Self::P7Linux2026,
     ];
 
     /// A short name, such as `p7` or `p5-linux-6.1`.
@@ -39,11 +39,12 @@ impl Profile {
             Self::P7 => "p7",
             Self::P4Linux5_10 => "p4-linux-5.10",
             Self::P5Linux6_1 => "p5-linux-6.1",
-            Self::P7Newest => "p7-newest",
+            Self::P7Linux2026 => "p7-linux-2026",
         }
     }
 
     /// The profile with this [`name`](Self::name).
+    #[doc(hidden)]
     pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL
             .iter()

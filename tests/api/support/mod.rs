@@ -23,7 +23,7 @@ pub const NOWHERE: Remote = Remote {
     rkey: 0,
 };
 /// The profiles whose kernel can resize CQs, and has dma-bufs and the driver's own methods.
-pub const MODERN: &[Profile] = &[Profile::P4, Profile::P5, Profile::P7, Profile::P7Newest];
+pub const MODERN: &[Profile] = &[Profile::P4, Profile::P5, Profile::P7, Profile::P7Linux2026];
 const CQ_DEPTH: u32 = 1024;
 
 pub struct Rig {

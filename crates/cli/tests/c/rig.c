@@ -52,7 +52,7 @@ void close_device(void)
 
 bool chip_is(const char *generation)
 {
-	return !strncmp(getenv("BNXT_RE_CHIP"), generation, strlen(generation));
+	return !strncmp(getenv("BNXT_RE_INTERNAL_CHIP"), generation, strlen(generation));
 }
 
 long control(const char *name, uint32_t argument)

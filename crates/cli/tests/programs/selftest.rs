@@ -31,7 +31,7 @@ fn every_chip_passes_and_skips_only_what_it_lacks() {
             &["fetch and add", "compare and swap", "CQ resize"],
         ),
         ("p5-linux-6.1", &["CQ resize"]),
-        ("p7-newest", &[]),
+        ("p7-linux-2026", &[]),
     ];
     for (chip, skipped) in cases {
         let setup = Setup {

@@ -306,7 +306,7 @@ impl Driver {
     }
 
     pub fn has_variable_wqes(&self) -> bool {
-        matches!(self.adapter.profile(), Profile::P7 | Profile::P7Newest)
+        matches!(self.adapter.profile(), Profile::P7 | Profile::P7Linux2026)
     }
 
     /// Puts the `nth` WQE, of three slots, and its entry for the PSNs `psns` in their places.

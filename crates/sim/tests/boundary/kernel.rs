@@ -67,7 +67,7 @@ fn only_the_newest_driver_checks_the_length_and_tail_of_its_request() {
         Some(libc::EOPNOTSUPP),
         Some(libc::EOPNOTSUPP),
     ];
-    for (profile, expected) in [(Profile::P7, [None; 3]), (Profile::P7Newest, refusals)] {
+    for (profile, expected) in [(Profile::P7, [None; 3]), (Profile::P7Linux2026, refusals)] {
         let (ring, driver) = (Memory::new(), Driver::new(profile, RC));
         let (node, ring) = (&driver.node, ring.address());
         let cq = CreateCq {
@@ -105,7 +105,7 @@ fn on_demand_paging_is_refused_with_each_kernels_errno() {
 fn the_newest_driver_shows_a_toggle_page_only_to_its_own_context() {
     for (profile, errno) in [
         (Profile::P7, None),
-        (Profile::P7Newest, Some(libc::EOPNOTSUPP)),
+        (Profile::P7Linux2026, Some(libc::EOPNOTSUPP)),
     ] {
         let owner = Driver::new(profile, RC);
         let file = owner.adapter.host().open("uverbs0").unwrap();

@@ -102,7 +102,7 @@ static bool is_wanted(const struct entry *entry, char **names)
 	if (!*names) {
 		char generation[3] = {};
 
-		memcpy(generation, getenv("BNXT_RE_CHIP"), 2);
+		memcpy(generation, getenv("BNXT_RE_INTERNAL_CHIP"), 2);
 		return strstr(entry->chips, generation) && strncmp(entry->name, "slow_", 5);
 	}
 	while (*names && strcmp(*names, entry->name))

@@ -64,7 +64,7 @@ impl Report {
             adapter,
         };
         let mut report = Self {
-            verdict: Verdict::NoAdapter,
+            verdict: Verdict::of_absence(&survey.findings),
             machine: survey.machine,
             findings: survey.findings,
             adapters: survey.adapters.into_iter().map(examine).collect(),

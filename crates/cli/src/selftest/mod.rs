@@ -25,8 +25,8 @@ use crate::survey::{Adapter, Findings, Machine, Survey, Verdict, print_json};
 /// us the report.
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exit status: 0 if all passed, 1 if a check failed or none could run, \
-    3 if there is no adapter."
+    after_help = "Exit status: 0 if all passed, 1 if a check failed, none could run or an adapter \
+    did not open, 3 if there is no adapter."
 )]
 pub struct Arguments {
     /// The adapter to test, such as bnxt_re0 [default: all]
@@ -104,7 +104,7 @@ fn test(survey: Survey, out: &mut dyn Write) -> Result<Report> {
         adapters.push(Tested { adapter, checks });
     }
     Ok(Report {
-        verdict: sum_up(&adapters, out)?,
+        verdict: sum_up(&adapters, &survey.findings, out)?,
         machine: survey.machine,
         findings: survey.findings,
         adapters,
@@ -131,13 +131,13 @@ fn run_check(&(name, check): &Check, context: &Context, out: &mut dyn Write) -> 
     })
 }
 
-fn sum_up(adapters: &[Tested], out: &mut dyn Write) -> Result<Verdict> {
+fn sum_up(adapters: &[Tested], findings: &Findings, out: &mut dyn Write) -> Result<Verdict> {
     if adapters.is_empty() {
         writeln!(
             out,
             "No adapter was found. --software tests the built-in one."
         )?;
-        return Ok(Verdict::NoAdapter);
+        return Ok(Verdict::of_absence(findings));
     }
     let checks = || adapters.iter().flat_map(|tested| &tested.checks);
     let [passed, failed, skipped] = [Outcome::Passed, Outcome::Failed, Outcome::Skipped]
@@ -146,7 +146,11 @@ fn sum_up(adapters: &[Tested], out: &mut dyn Write) -> Result<Verdict> {
     for tested in adapters.iter().filter(|tested| tested.checks.is_empty()) {
         writeln!(out, "{} could not be tested.", tested.adapter.name)?;
     }
-    Ok(if passed > 0 && failed == 0 {
+    // The unused port of a card with two is no reason to fail, but one that does not open is.
+    let all_opened = adapters
+        .iter()
+        .all(|tested| tested.adapter.context.is_some());
+    Ok(if passed > 0 && failed == 0 && all_opened {
         Verdict::Ok
     } else {
         Verdict::Failed

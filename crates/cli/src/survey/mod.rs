@@ -21,6 +21,9 @@ pub use machine::Machine;
 /// Rises when a field of the JSON is removed or changes its meaning.
 const FORMAT_VERSION: u32 = 1;
 
+const UNREADABLE_SYSFS: &str = "unreadable-sysfs";
+const UNKNOWN_NAME: &str = "unknown-name";
+
 /// How a command ends. Each is its exit status.
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -29,6 +32,19 @@ pub enum Verdict {
     Failed = 1,
     // clap has 2.
     NoAdapter = 3,
+}
+
+impl Verdict {
+    /// For a survey that found no adapter. Scripts skip on `NoAdapter`, so a mistake must not give it.
+    pub fn of_absence(findings: &Findings) -> Self {
+        let is_mistake =
+            |finding: &Finding| [UNREADABLE_SYSFS, UNKNOWN_NAME].contains(&finding.code);
+        if findings.0.iter().any(is_mistake) {
+            Self::Failed
+        } else {
+            Self::NoAdapter
+        }
+    }
 }
 
 impl From<Verdict> for ExitCode {
@@ -65,7 +81,7 @@ impl Survey {
 fn find(host: &Arc<dyn Host>, name: Option<&str>) -> Result<Vec<SysfsDevice>, Finding> {
     let mut found = devices(host).map_err(|error| {
         let remedy = "check that /sys is mounted and readable";
-        Finding::error("no-adapter", error, remedy)
+        Finding::error(UNREADABLE_SYSFS, error, remedy)
     })?;
     found.retain(SysfsDevice::is_bnxt_re);
     if found.is_empty() {
@@ -77,7 +93,7 @@ fn find(host: &Arc<dyn Host>, name: Option<&str>) -> Result<Vec<SysfsDevice>, Fi
     if found.is_empty() {
         let problem = format!("no bnxt_re adapter is called {name}");
         let remedy = format!("name one of {}", names.join(", "));
-        return Err(Finding::error("no-adapter", problem, remedy));
+        return Err(Finding::error(UNKNOWN_NAME, problem, remedy));
     }
     Ok(found)
 }

@@ -160,7 +160,7 @@ fn the_provider_is_known_even_if_the_device_cannot_be_opened() {
 }
 
 #[test]
-fn no_adapter_or_a_wrong_name_has_a_status_of_its_own() {
+fn no_adapter_has_a_status_of_its_own_but_a_wrong_name_fails() {
     let (status, json) = doctor_with("remove_device");
     assert_eq!((status, text(&json["verdict"])), (3, "no-adapter"));
     assert_eq!(json["findings"][0]["severity"], "error");
@@ -168,7 +168,7 @@ fn no_adapter_or_a_wrong_name_has_a_status_of_its_own() {
     let (status, json) = report(&Sandbox::new(), Setup::DEFAULT, &format!("{DOCTOR} mlx5_0"));
     assert_eq!(
         (status, text(&json["findings"][0]["remedy"])),
-        (3, "name one of bnxt_re0")
+        (1, "name one of bnxt_re0")
     );
 }
 

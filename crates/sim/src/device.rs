@@ -97,4 +97,9 @@ impl Device {
             }
         }
     }
+
+    /// Whether a packet waits for room in a ring.
+    pub fn is_held_back(&self) -> bool {
+        self.nic.is_held_back() || self.qp1.is_held_back()
+    }
 }

@@ -15,13 +15,11 @@ use std::{io, process, ptr};
 use parking_lot::Mutex;
 
 use crate::device::Device;
-use crate::link::Station;
+use crate::link::{LIVENESS_PERIOD, Station};
 use crate::os::uncancellable;
 
 /// While a poller takes the frames, the thread looks in this often and costs senders nothing.
 const NAP: Duration = Duration::from_millis(1);
-/// How soon a send that found no room is tried again, if nothing says that there is some.
-const RETRY: Duration = Duration::from_millis(20);
 /// Stands for no deadline.
 const AGES: Duration = Duration::from_secs(24 * 60 * 60);
 /// A poller that has left a frame lying this long is waiting for something else.
@@ -68,7 +66,7 @@ impl Shared {
         }
         let armed = std::mem::take(&mut state.device.nic.newly_armed) && self.has_peers;
         // Only a later try finds out that the peer whose ring is full has died.
-        let retry = state.device.nic.is_held_back().then(|| now + RETRY);
+        let retry = state.device.is_held_back().then(|| now + LIVENESS_PERIOD);
         let deadline = state.device.deadline().into_iter().chain(retry).min();
         if let Some((until, listening)) = state.asleep
             && (deadline.is_some_and(|deadline| deadline < until) || armed && !listening)
@@ -117,8 +115,8 @@ impl Shared {
         let listening = !polled || now < state.listen_until || device.has_sleepers();
         if !listening {
             deadline = deadline.min(now + NAP);
-        } else if device.nic.is_held_back() {
-            deadline = deadline.min(now + RETRY);
+        } else if device.is_held_back() {
+            deadline = deadline.min(now + LIVENESS_PERIOD);
         } else if now < state.listen_until {
             deadline = deadline.min(state.listen_until);
         }

@@ -43,6 +43,10 @@ pub struct Qp1 {
 }
 
 impl Qp1 {
+    pub fn is_held_back(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
     /// Sends `new` after those that have had to wait for room. False if nothing left.
     pub fn send(&mut self, port: &mut Port, new: impl Iterator<Item = Datagram>) -> bool {
         self.waiting.extend(new);

@@ -1,9 +1,8 @@
 //! One adapter instance's seat on the fabric: its QP numbers and its sleep.
 
 use std::io;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::fabric::Fabric;
 use super::presence::Presence;
@@ -12,16 +11,12 @@ use super::table::{MAX_STATIONS, QP_NUMBERS, Seat, StationId};
 
 /// QP0 and QP1 are special.
 const FIRST_QP_NUMBER: u32 = 2;
-/// How often a sender that is held back asks whether its peer still lives.
-pub(super) const LIVENESS_PERIOD: Duration = Duration::from_millis(20);
 
 /// An adapter's identity on the fabric. All that it holds lapses when it is dropped or killed.
 pub struct Station {
     pub(super) fabric: Fabric,
     id: StationId,
     presence: Option<Presence>,
-    /// A send has met a full ring since the last sleep.
-    pub(super) held_back: AtomicBool,
 }
 
 impl Station {
@@ -43,12 +38,10 @@ impl Station {
             seat.occupant.id.store(id.0, Release);
             io::Result::Ok((id, presence))
         })??;
-        let held_back = AtomicBool::new(false);
         Ok(Self {
             fabric,
             id,
             presence,
-            held_back,
         })
     }
 
@@ -106,16 +99,10 @@ impl Station {
         seat.pending.iter().any(|word| word.load(SeqCst) != 0) || seat.room.load(SeqCst) != 0
     }
 
-    /// Sleeps until there is work, `deadline` or a [`wake`](Self::wake). It may return early,
-    /// and does after a send was held back, so that a retry can find the peer dead.
+    /// Sleeps until there is work, `deadline` or a [`wake`](Self::wake). It may return early.
     ///
     /// Only one thread may wait or nap at a time.
     pub fn wait(&self, deadline: Option<Instant>) {
-        let retry = self
-            .held_back
-            .swap(false, Relaxed)
-            .then(|| Instant::now() + LIVENESS_PERIOD);
-        let deadline = deadline.into_iter().chain(retry).min();
         signal::sleep(
             &self.seat_of(self.id).signal,
             deadline,

@@ -1,14 +1,17 @@
 //! Sending: routing, back-pressure and seeded loss.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::time::Instant;
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::time::{Duration, Instant};
 
 use super::capture::Capture;
 use super::ring::{Label, MAX_FRAME, Ring};
 use super::signal;
-use super::station::{LIVENESS_PERIOD, Station};
+use super::station::Station;
 use super::table::StationId;
+
+/// How often a sender that is held back should try again, to find out whether its peer still lives.
+pub const LIVENESS_PERIOD: Duration = Duration::from_millis(20);
 
 /// Where a frame goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +22,8 @@ pub enum Destination {
     Station(StationId),
 }
 
-/// A live peer's ring is full. Nothing was built: try again when the station has work or wakes.
+/// A live peer's ring is full. Nothing was built: try again when the station has work, or after
+/// [`LIVENESS_PERIOD`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Full;
 
@@ -139,7 +143,6 @@ impl Transmitter {
         }
         // The ring may be full of frames for an earlier occupant, of which this one is unaware.
         announce(station, peer);
-        station.held_back.store(true, Relaxed);
         Err(Full)
     }
 }

@@ -9,6 +9,7 @@ mod channel;
 mod command;
 mod connection;
 mod describe;
+mod dialling;
 mod endpoint;
 mod manager;
 mod message;

@@ -3,33 +3,22 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bnxt_re::abi::rdma_cm::{ConnParam, Event, QpAttr, event, port_space, reject_reason};
 
 use super::addressing::Call;
 use super::channel::{Channel, ChannelId, Handle, Readiness};
 use super::connection::{Connection, Notice, State, WrongState};
+use super::dialling::{Attempt, Waiting};
 use super::endpoint::{Endpoint, Platform, RC, Stage, UD, errno, require};
 use super::manager::{Manager, Report};
 use super::message::{CommId, LookupReply, Message, RELIABLE_CONNECTION, Reject, lookup_status};
 use super::{describe, translate};
-use crate::services::{Route, Sender};
+use crate::services::Sender;
 
 /// A listener in the InfiniBand port space may leave its QP type open.
 const ANY_QP_TYPE: u8 = 0;
-
-/// How long a request waits for a listener before it is refused. qperf and perftest let their
-/// clients call just before they listen, and count on the time that hardware takes.
-const LISTENER_GRACE: Duration = Duration::from_millis(500);
-const LOOK_PERIOD: Duration = Duration::from_millis(10);
-
-/// A request or a lookup that has yet to be sent.
-struct Dialling {
-    handle: Handle,
-    opening: Message,
-    give_up: Instant,
-}
 
 pub struct Switchboard {
     pub platform: Platform,
@@ -39,8 +28,7 @@ pub struct Switchboard {
     endpoints: HashMap<Handle, Endpoint>,
     last_handle: Handle,
     owners: HashMap<CommId, Handle>,
-    dialling: Vec<Dialling>,
-    next_look: Option<Instant>,
+    waiting: Waiting,
 }
 
 /// Methods take handles that [`check`](Self::check) has passed.
@@ -54,8 +42,7 @@ impl Switchboard {
             endpoints: HashMap::new(),
             last_handle: 0,
             owners: HashMap::new(),
-            dialling: Vec::new(),
-            next_look: None,
+            waiting: Waiting::default(),
         }
     }
 
@@ -118,7 +105,7 @@ impl Switchboard {
             return 0;
         };
         endpoint.release_port(&self.platform);
-        self.dialling.retain(|dialling| dialling.handle != handle);
+        self.waiting.forget(handle);
         if let Some(connection) = endpoint.connection {
             self.owners.remove(&connection);
             self.manager.abandon(wire, connection);
@@ -198,56 +185,31 @@ impl Switchboard {
         };
         let opening = translate::opening(endpoint, &call, param)?;
         endpoint.stage = Stage::Connecting;
-        self.dial(
-            wire,
-            Dialling {
-                handle,
-                opening,
-                give_up: wire.now() + LISTENER_GRACE,
-            },
-        );
+        self.dial(wire, Attempt::new(handle, opening, &call, wire.now()));
         Ok(())
     }
 
     /// Sends a request to whoever listens, or else keeps it for the next look.
-    fn dial(&mut self, wire: &mut Sender, dialling: Dialling) {
-        let (endpoint, platform) = self.endpoint(dialling.handle);
-        let (source, destination) = endpoint.route().expect("connecting needs a route");
-        let listener =
-            platform
-                .station
-                .listener(endpoint.space, destination.port(), destination.ip());
-        let station = match listener {
-            Ok(Some(listener)) => listener,
-            // This adapter stands in for the kernel that would refuse.
-            _ if wire.now() >= dialling.give_up => platform.station.id(),
-            _ => {
-                self.next_look.get_or_insert(wire.now() + LOOK_PERIOD);
-                return self.dialling.push(dialling);
-            }
+    fn dial(&mut self, wire: &mut Sender, attempt: Attempt) {
+        let Some(route) = attempt.route(&self.platform.station, wire.now()) else {
+            return self.waiting.add(attempt, wire.now());
         };
-        let route = Route {
-            station,
-            local: source.ip(),
-            remote: destination.ip(),
-        };
-        let connection = self.manager.start(wire, route, dialling.opening);
-        self.attach(dialling.handle, connection);
+        let connection = self.manager.start(wire, route, attempt.opening);
+        self.attach(attempt.handle, connection);
     }
 
     /// When [`expire`](Self::expire) next has work.
     pub fn deadline(&self) -> Option<Instant> {
-        self.next_look
+        self.waiting
+            .deadline()
             .into_iter()
             .chain(self.manager.deadline())
             .min()
     }
 
     pub fn expire(&mut self, wire: &mut Sender) {
-        if self.next_look.take_if(|due| *due <= wire.now()).is_some() {
-            for dialling in std::mem::take(&mut self.dialling) {
-                self.dial(wire, dialling);
-            }
+        for attempt in self.waiting.take_due(wire.now()) {
+            self.dial(wire, attempt);
         }
         while let Some((connection, report)) = self.manager.expire(wire.now()) {
             self.hear(wire, connection, report);

@@ -1,0 +1,84 @@
+//! Finds the adapter that a request is for, waiting a little for its listener.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::addressing::Call;
+use super::channel::Handle;
+use super::message::Message;
+use crate::link::Station;
+use crate::services::Route;
+
+/// How long a request waits for a listener before it is refused. qperf and perftest let their
+/// clients call just before they listen, and count on the time that hardware takes.
+const LISTENER_GRACE: Duration = Duration::from_millis(500);
+const LOOK_PERIOD: Duration = Duration::from_millis(10);
+
+/// A request or a lookup that has yet to be sent.
+pub struct Attempt {
+    pub handle: Handle,
+    pub opening: Message,
+    space: u16,
+    source: SocketAddr,
+    destination: SocketAddr,
+    give_up: Instant,
+}
+
+impl Attempt {
+    pub fn new(handle: Handle, opening: Message, call: &Call, now: Instant) -> Self {
+        Self {
+            handle,
+            opening,
+            space: call.space,
+            source: call.source,
+            destination: call.destination,
+            give_up: now + LISTENER_GRACE,
+        }
+    }
+
+    /// The way to whoever listens. `None` while one may yet appear.
+    pub fn route(&self, station: &Station, now: Instant) -> Option<Route> {
+        let remote = self.destination.ip();
+        let station = match station.listener(self.space, self.destination.port(), remote) {
+            Ok(Some(listener)) => listener,
+            // This adapter stands in for the kernel that would refuse.
+            _ if now >= self.give_up => station.id(),
+            _ => return None,
+        };
+        Some(Route {
+            station,
+            local: self.source.ip(),
+            remote,
+        })
+    }
+}
+
+/// The attempts that have found no listener so far.
+#[derive(Default)]
+pub struct Waiting {
+    attempts: Vec<Attempt>,
+    next_look: Option<Instant>,
+}
+
+impl Waiting {
+    pub fn add(&mut self, attempt: Attempt, now: Instant) {
+        self.next_look.get_or_insert(now + LOOK_PERIOD);
+        self.attempts.push(attempt);
+    }
+
+    pub fn forget(&mut self, handle: Handle) {
+        self.attempts.retain(|attempt| attempt.handle != handle);
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.next_look
+    }
+
+    /// All of them, if it is time for another look.
+    pub fn take_due(&mut self, now: Instant) -> Vec<Attempt> {
+        match self.next_look.take_if(|due| *due <= now) {
+            Some(_) => std::mem::take(&mut self.attempts),
+            None => Vec::new(),
+        }
+    }
+}

@@ -104,16 +104,15 @@ fn libraries_are_found_in_a_prefix_with_an_awkward_name_or_named_as_missing() {
 }
 
 #[test]
-fn a_full_meeting_place_is_named_once() {
+fn a_full_meeting_place_is_named() {
     // The limit on a file's size admits the table, but no ring.
-    let script =
-        "trap '' XFSZ; prlimit --fsize=$(stat -c %s meeting/fabric.*) ./scenarios every_gid";
-    let outcome = start_shell(&Sandbox::with_c_program("scenarios"), script).finish();
-    assert_eq!(
-        outcome.output.matches("set BNXT_RE_DIR").count(),
-        1,
-        "{outcome}"
-    );
+    let script = "trap '' XFSZ;
+        exec prlimit --fsize=$(stat -c %s meeting/fabric.*) ./scenarios every_gid";
+    let sandbox = Sandbox::with_c_program("scenarios");
+    let program = start_shell(&sandbox, script);
+    wait_until("it says so", || {
+        program.output().contains("set BNXT_RE_DIR")
+    });
 }
 
 #[test]

@@ -21,21 +21,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let address = server.endpoint()?;
     let way = pd.create_ah(&context.route_to(address.gid)?)?;
-    client
-        .send
-        .post(Request::datagram(b"anyone?", &way, address.qp_number, QKEY).unsignaled())?;
+    client.send.post(Request::datagram(b"anyone?", &way, address.qp_number, QKEY).unsignaled())?;
 
     let question = server_cq.wait(PATIENCE)?.ok_or("no question")?;
     let sender = question.sender().ok_or("no sender")?;
     let way_back = pd.create_ah(&context.route_to(sender.gid)?)?;
-    server
-        .send
-        .post(Request::datagram(b"here", &way_back, sender.qp_number, QKEY).unsignaled())?;
+    server.send.post(Request::datagram(b"here", &way_back, sender.qp_number, QKEY).unsignaled())?;
 
-    let answer = client_cq
-        .wait(PATIENCE)?
-        .and_then(Completion::into_buffer)
-        .ok_or("no answer")?;
+    let answer = client_cq.wait(PATIENCE)?.and_then(Completion::into_buffer).ok_or("no answer")?;
     let text = str::from_utf8(&answer[Completion::GRH_BYTES..])?;
     println!("QP {} at {} was told: {text}", sender.qp_number, sender.gid);
     Ok(())

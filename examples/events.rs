@@ -27,9 +27,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let sending = std::thread::spawn(move || {
         for number in 0..MESSAGES {
             std::thread::sleep(Duration::from_millis(20));
-            sender
-                .send
-                .post(Request::send_with_immediate(b"wake up", number))?;
+            sender.send.post(Request::send_with_immediate(b"wake up", number))?;
         }
         Ok::<_, bnxt_re::Error>(sender)
     });
@@ -39,19 +37,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         // Arm first and poll after, so that no completion slips in between.
         cq.arm();
         while let Some(completion) = cq.poll()? {
-            println!(
-                "message {:?}, {} bytes",
-                completion.immediate(),
-                completion.byte_len()
-            );
+            println!("message {:?}, {} bytes", completion.immediate(), completion.byte_len());
             received += 1;
         }
         if received == MESSAGES {
             break;
         }
-        channel
-            .next_event(Duration::from_secs(10))?
-            .ok_or("no event")?;
+        channel.next_event(Duration::from_secs(10))?.ok_or("no event")?;
     }
     sending.join().map_err(|_| "the sender panicked")??;
     Ok(())

@@ -24,22 +24,14 @@ struct Side {
 impl Side {
     fn new(pd: &ProtectionDomain) -> Result<Self> {
         let cq = pd.context().create_cq(128)?;
-        Ok(Self {
-            qp: pd.create_qp(&QpConfig::new(&cq))?,
-            cq,
-        })
+        Ok(Self { qp: pd.create_qp(&QpConfig::new(&cq))?, cq })
     }
 
     /// Waits for the next completion, and takes its buffer back.
     fn complete(&mut self) -> Result<Buffer> {
-        let completion = self
-            .cq
-            .wait(Duration::from_secs(10))?
-            .ok_or("no completion in 10 s")?;
+        let completion = self.cq.wait(Duration::from_secs(10))?.ok_or("no completion in 10 s")?;
         completion.check()?;
-        Ok(completion
-            .into_buffer()
-            .ok_or("a completion with no buffer")?)
+        Ok(completion.into_buffer().ok_or("a completion with no buffer")?)
     }
 
     fn run(&mut self, request: Request<Rc, Buffer>) -> Result<Buffer> {
@@ -59,12 +51,7 @@ fn main() -> Result<()> {
         Some(device) => (device.open()?, "the system's adapter"),
         None => (Adapter::new(Profile::P7).open()?, "the software adapter"),
     };
-    println!(
-        "{kind}: {}, chip {}, {} WQEs",
-        context.name(),
-        context.chip(),
-        context.wqe_mode()
-    );
+    println!("{kind}: {}, chip {}, {} WQEs", context.name(), context.chip(), context.wqe_mode());
 
     let pd = context.alloc_pd()?;
     let (mut ping, mut pong) = (Side::new(&pd)?, Side::new(&pd)?);
@@ -107,12 +94,7 @@ fn main() -> Result<()> {
         let start = 2 * u64::from(round);
         let old = ping.run(Request::fetch_add(old, counter.remote(), 1))?;
         let old = verify(*old == start.to_ne_bytes(), old)?;
-        let old = ping.run(Request::compare_swap(
-            old,
-            counter.remote(),
-            start + 1,
-            start + 2,
-        ))?;
+        let old = ping.run(Request::compare_swap(old, counter.remote(), start + 1, start + 2))?;
         verify(counter.words()[0].load(Ordering::Acquire) == start + 2, old)
     })
 }
@@ -127,10 +109,7 @@ fn measure<T>(
     let start = Instant::now();
     (0..ROUNDS).try_fold(buffers, |buffers, number| round(number, buffers))?;
     let rate = f64::from(ROUNDS) / start.elapsed().as_secs_f64();
-    println!(
-        "{name:<15}{rate:>9.0} rounds/s {:>8.1} MB/s  verified",
-        rate * bytes as f64 / 1e6
-    );
+    println!("{name:<15}{rate:>9.0} rounds/s {:>8.1} MB/s  verified", rate * bytes as f64 / 1e6);
     Ok(())
 }
 
@@ -139,9 +118,5 @@ fn pattern(round: u32) -> [u8; BYTES] {
 }
 
 fn verify<T>(intact: bool, buffers: T) -> Result<T> {
-    if intact {
-        Ok(buffers)
-    } else {
-        Err("the data is wrong".into())
-    }
+    if intact { Ok(buffers) } else { Err("the data is wrong".into()) }
 }

@@ -24,16 +24,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let (near, far) = (client.endpoint()?, server.endpoint()?);
         client.connect(&near, &far)?;
         server.connect(&far, &near)?;
-        client
-            .send
-            .post(Request::send(greeting.as_bytes()).unsignaled())?;
+        client.send.post(Request::send(greeting.as_bytes()).unsignaled())?;
         connections.push((client, server));
     }
 
-    println!(
-        "{:?}",
-        context.async_events().next(PATIENCE)?.ok_or("no event")?
-    );
+    println!("{:?}", context.async_events().next(PATIENCE)?.ok_or("no event")?);
     for _ in &connections {
         let completion = cq.wait(PATIENCE)?.ok_or("no message")?;
         let qp = completion.qp_number();

@@ -21,11 +21,7 @@ async fn readable(verb: &'static str, file: BorrowedFd<'_>) -> Result<()> {
     // SAFETY: a borrowed descriptor stays open, and the same, for as long as it is held.
     let watched = unsafe { AsyncFd::register_with_interest(file, Interest::READABLE) };
     let watched = watched.map_err(|refusal| Error::kernel(verb)(refusal.into()))?;
-    watched
-        .readable()
-        .await
-        .map(drop)
-        .map_err(Error::kernel(verb))
+    watched.readable().await.map(drop).map_err(Error::kernel(verb))
 }
 
 async fn finish(verb: &'static str, mut handshake: Handshake<'_>) -> Result<Connection> {

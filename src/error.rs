@@ -87,35 +87,21 @@ pub enum Error {
 impl Error {
     #[inline]
     pub fn limit(verb: &'static str, attribute: &'static str, value: u64, limit: u64) -> Self {
-        Self::Limit {
-            verb,
-            attribute,
-            value,
-            limit,
-        }
+        Self::Limit { verb, attribute, value, limit }
     }
 
     #[inline]
     pub fn invalid(verb: &'static str, reason: impl Into<Cow<'static, str>>) -> Self {
-        Self::Invalid {
-            verb,
-            reason: reason.into(),
-        }
+        Self::Invalid { verb, reason: reason.into() }
     }
 
     #[inline]
     pub fn unsupported(verb: &'static str, reason: impl Into<Cow<'static, str>>) -> Self {
-        Self::Unsupported {
-            verb,
-            reason: reason.into(),
-        }
+        Self::Unsupported { verb, reason: reason.into() }
     }
 
     pub fn device(verb: &'static str, reason: impl Into<Cow<'static, str>>) -> Self {
-        Self::Device {
-            verb,
-            reason: reason.into(),
-        }
+        Self::Device { verb, reason: reason.into() }
     }
 
     pub fn from_errno(verb: &'static str, errno: i32) -> Self {
@@ -175,14 +161,8 @@ pub(crate) fn within(
     allowed: std::ops::RangeInclusive<u32>,
 ) -> Result<()> {
     let value = value.into();
-    let limit = value
-        .max((*allowed.start()).into())
-        .min((*allowed.end()).into());
-    if value == limit {
-        Ok(())
-    } else {
-        Err(Error::limit(verb, attribute, value, limit))
-    }
+    let limit = value.max((*allowed.start()).into()).min((*allowed.end()).into());
+    if value == limit { Ok(()) } else { Err(Error::limit(verb, attribute, value, limit)) }
 }
 
 /// An error, with the value that the failed call would have consumed.
@@ -209,9 +189,7 @@ impl<T> Refused<T> {
 
 impl<T> fmt::Debug for Refused<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Refused")
-            .field("error", &self.error)
-            .finish_non_exhaustive()
+        f.debug_struct("Refused").field("error", &self.error).finish_non_exhaustive()
     }
 }
 

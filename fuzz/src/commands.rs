@@ -49,27 +49,10 @@ pub enum Data {
 
 #[derive(Arbitrary)]
 pub enum Step {
-    Write {
-        number: u8,
-        length: u8,
-        room: Number,
-        words: [Word; 16],
-    },
-    Extended {
-        number: u8,
-        lengths: [u8; 4],
-        words: [Word; 16],
-    },
-    Ioctl {
-        object: Id,
-        method: Id,
-        attributes: Vec<(Id, bool, Data)>,
-    },
-    Map {
-        page: Number,
-        length: Number,
-        writable: bool,
-    },
+    Write { number: u8, length: u8, room: Number, words: [Word; 16] },
+    Extended { number: u8, lengths: [u8; 4], words: [Word; 16] },
+    Ioctl { object: Id, method: Id, attributes: Vec<(Id, bool, Data)> },
+    Map { page: Number, length: Number, writable: bool },
 }
 
 struct Rig {
@@ -87,18 +70,11 @@ impl Rig {
             Word::Any(value) => value,
             Word::Arena => return self.arena.as_mut_ptr().expose_provenance() as u64,
         };
-        if PROGRAM.contains(&value) {
-            !value
-        } else {
-            value
-        }
+        if PROGRAM.contains(&value) { !value } else { value }
     }
 
     fn bytes(&self, words: &[Word]) -> Vec<u8> {
-        words
-            .iter()
-            .flat_map(|&word| self.word(word).to_ne_bytes())
-            .collect()
+        words.iter().flat_map(|&word| self.word(word).to_ne_bytes()).collect()
     }
 
     fn write(&self, parts: &[&[u8]]) {
@@ -116,23 +92,12 @@ impl Rig {
                 ((length.get() % PAGE as u32) as u16, address)
             }
         };
-        Attribute {
-            attr_id: id.get(),
-            len,
-            flags: (*mandatory).into(),
-            reserved: 0,
-            data,
-        }
+        Attribute { attr_id: id.get(), len, flags: (*mandatory).into(), reserved: 0, data }
     }
 
     fn take(&self, step: Step) {
         match step {
-            Step::Write {
-                number,
-                length,
-                room,
-                words,
-            } => {
+            Step::Write { number, length, room, words } => {
                 let mut body = self.bytes(&words);
                 body.resize(usize::from(length % 64) * 4, 0);
                 let header = CommandHeader {
@@ -142,40 +107,22 @@ impl Rig {
                 };
                 self.write(&[header.as_bytes(), &body]);
             }
-            Step::Extended {
-                number,
-                lengths,
-                words,
-            } => {
+            Step::Extended { number, lengths, words } => {
                 let [in_words, out_words, provider_in_words, provider_out_words] =
                     lengths.map(|length| u16::from(length % 48));
                 let mut body = self.bytes(&words);
                 body.resize(usize::from(in_words + provider_in_words) * 8, 0);
                 let command = EXTENDED | u32::from(number % 64);
-                let header = CommandHeader {
-                    command,
-                    in_words,
-                    out_words,
-                };
+                let header = CommandHeader { command, in_words, out_words };
                 let response = self.word(Word::Arena);
-                let extension = ExtendedHeader {
-                    response,
-                    provider_in_words,
-                    provider_out_words,
-                    reserved: 0,
-                };
+                let extension =
+                    ExtendedHeader { response, provider_in_words, provider_out_words, reserved: 0 };
                 self.write(&[header.as_bytes(), extension.as_bytes(), &body]);
             }
-            Step::Ioctl {
-                object,
-                method,
-                attributes,
-            } => {
+            Step::Ioctl { object, method, attributes } => {
                 let places = 0..self.inputs.0.len() / PAGE;
-                let list: Vec<_> = places
-                    .zip(&attributes)
-                    .map(|(place, it)| self.attribute(place, it))
-                    .collect();
+                let list: Vec<_> =
+                    places.zip(&attributes).map(|(place, it)| self.attribute(place, it)).collect();
                 let header = Header {
                     length: (size_of::<Header>() + size_of_val(&*list)) as u16,
                     object_id: object.get(),
@@ -188,17 +135,9 @@ impl Rig {
                 // SAFETY: as for `write`, and the inputs outlive the node too.
                 _ = unsafe { self.driver.node.0.ioctl(&mut request) };
             }
-            Step::Map {
-                page,
-                length,
-                writable,
-            } => {
+            Step::Map { page, length, writable } => {
                 let offset = u64::from(page.get()) * PAGE as u64;
-                _ = self
-                    .driver
-                    .node
-                    .0
-                    .map(offset, length.get() as usize, writable);
+                _ = self.driver.node.0.map(offset, length.get() as usize, writable);
             }
         }
     }
@@ -209,9 +148,7 @@ fn open_pipes() -> Vec<RawFd> {
     let is_pipe =
         |path| fs::read_link(path).is_ok_and(|to| to.to_string_lossy().starts_with("pipe:"));
     let pipes = entries.filter(|entry| is_pipe(entry.path()));
-    pipes
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .collect()
+    pipes.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
 pub fn run(AnyProfile(profile): AnyProfile, steps: Vec<Step>) {

@@ -46,15 +46,8 @@ impl Cqe {
     fn bytes(&self, handle: u64) -> [u8; 32] {
         let (kind, count) = (self.kind % 16, self.count.get().into());
         let is_receive = (1..=3).contains(&kind);
-        let body = if is_receive {
-            [count, handle]
-        } else {
-            [handle, count]
-        };
-        let tail = [
-            u32::from(kind << 1) | self.status.get() << 8,
-            self.tag.get(),
-        ];
+        let body = if is_receive { [count, handle] } else { [handle, count] };
+        let tail = [u32::from(kind << 1) | self.status.get() << 8, self.tag.get()];
         let mut bytes = [0; 32];
         bytes[..size_of_val(&body)].copy_from_slice(body.as_bytes());
         bytes[TYPE_OFFSET..].copy_from_slice(tail.as_bytes());
@@ -109,14 +102,7 @@ impl Rig {
         let qps = qps.map(|config| pd.create_qp(&config).unwrap());
         qps.iter().for_each(connect);
         let ledger = Ledger::default();
-        Self {
-            adapter,
-            pd,
-            cqs,
-            qps,
-            srq,
-            ledger,
-        }
+        Self { adapter, pd, cqs, qps, srq, ledger }
     }
 
     fn buffer(&self, id: u64) -> Buffer {
@@ -129,11 +115,7 @@ impl Rig {
         match step {
             Step::Send { qp, signaled } => {
                 let request = Request::send(self.buffer(id)).id(id);
-                let request = if signaled {
-                    request
-                } else {
-                    request.unsignaled()
-                };
+                let request = if signaled { request } else { request.unsignaled() };
                 let posted = self.qps[usize::from(qp)].send.post(request);
                 self.ledger.0.extend(posted.ok().map(|()| id));
             }
@@ -177,13 +159,7 @@ impl Rig {
 pub fn run(AnyProfile(profile): AnyProfile, steps: Vec<Step>) {
     let mut rig = Rig::new(Adapter::new(profile));
     (0..).zip(steps).for_each(|(id, step)| rig.take(id, step));
-    let Rig {
-        qps,
-        cqs: [mut first, mut second],
-        srq,
-        mut ledger,
-        ..
-    } = rig;
+    let Rig { qps, cqs: [mut first, mut second], srq, mut ledger, .. } = rig;
     for qp in qps {
         ledger.settle_all(qp.close([&mut first, &mut second]).unwrap());
     }

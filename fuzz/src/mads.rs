@@ -56,10 +56,7 @@ impl UserMemory for Anywhere {
 
 fn take(ends: &mut [Process; 2], seen: &mut Vec<Datagram>, step: Step) {
     match step {
-        Step::Pass {
-            milliseconds,
-            copies,
-        } => {
+        Step::Pass { milliseconds, copies } => {
             let span = Duration::from_millis(milliseconds.into());
             // Two copies of a message that is always answered would multiply for ever.
             let mut budget = 64_usize;
@@ -82,23 +79,13 @@ fn take(ends: &mut [Process; 2], seen: &mut Vec<Datagram>, step: Step) {
         }
         Step::Accept(server) => {
             let end = &mut ends[usize::from(server)];
-            let offer = if server {
-                param(SERVER_QP, b"")
-            } else {
-                ConnParam::default()
-            };
+            let offer = if server { param(SERVER_QP, b"") } else { ConnParam::default() };
             _ = end.event().map(|event| end.accept(event.id, offer));
         }
         Step::Disconnect(of, id) => {
             _ = ends[usize::from(of)].ask::<()>(command::DISCONNECT, Id { id: id.get() });
         }
-        Step::Command {
-            of,
-            number,
-            length,
-            id: (place, id),
-            damage,
-        } => {
+        Step::Command { of, number, length, id: (place, id), damage } => {
             let mut words = [0_u32; 96];
             words[usize::from(place) % words.len()] = id.get();
             let body = &mut words.as_mut_bytes()[..usize::from(length % 384)];
@@ -108,30 +95,19 @@ fn take(ends: &mut [Process; 2], seen: &mut Vec<Datagram>, step: Step) {
                 in_size: body.len() as u16,
                 out_size: length,
             };
-            let (end, written) = (
-                &mut ends[usize::from(of)],
-                [header.as_bytes(), body].concat(),
-            );
-            _ = end
-                .management
-                .write(end.channel, &written, &Anywhere, end.now);
+            let (end, written) = (&mut ends[usize::from(of)], [header.as_bytes(), body].concat());
+            _ = end.management.write(end.channel, &written, &Anywhere, end.now);
         }
     }
 }
 
 pub fn run(datagrams: bool, steps: Vec<Step>) {
-    let space = if datagrams {
-        port_space::UDP
-    } else {
-        port_space::TCP
-    };
+    let space = if datagrams { port_space::UDP } else { port_space::TCP };
     let (mut ends, mut seen) = (processes(), Vec::new());
     let [client, server] = &mut ends;
     server.listen(space, SERVICE, 1);
     client.call(space, SERVICE);
-    steps
-        .into_iter()
-        .for_each(|step| take(&mut ends, &mut seen, step));
+    steps.into_iter().for_each(|step| take(&mut ends, &mut seen, step));
     for end in &mut ends {
         while end.event().is_some() {}
         end.management.close(end.channel, end.now);

@@ -66,18 +66,9 @@ impl Packet {
         let length = transport.len() as u16 + 8;
         let mut frame = match gid.to_ipv4_mapped().map(|it| it.octets()) {
             Some(ip) => [[0x45, 0, 0, 0], [0; 4], [64, UDP, 0, 0], ip, ip].concat(),
-            None => [
-                &[0x60, 0, 0, 0, 0, 0, UDP, 64][..],
-                &gid.octets(),
-                &gid.octets(),
-            ]
-            .concat(),
+            None => [&[0x60, 0, 0, 0, 0, 0, UDP, 64][..], &gid.octets(), &gid.octets()].concat(),
         };
-        frame.extend(
-            [0, ROCE_PORT, length, 0]
-                .map(u16::to_be_bytes)
-                .as_flattened(),
-        );
+        frame.extend([0, ROCE_PORT, length, 0].map(u16::to_be_bytes).as_flattened());
         frame.extend(transport);
         frame.truncate(MAX_FRAME);
         self.damage.apply(&mut frame);
@@ -88,21 +79,13 @@ impl Packet {
 pub fn run((AnyProfile(profile), datagrams): (AnyProfile, bool), steps: Vec<Step>) {
     let fabric = Fabric::private().unwrap();
     let mut stranger = Link::attach(&fabric, None).unwrap();
-    let mut rig = Rig::new(
-        Adapter::builder(profile).fabric(fabric).build().unwrap(),
-        datagrams,
-    );
-    let (gid, qp) = (
-        rig.driver.own_gid().into(),
-        Destination::Qp(rig.driver.qp.qpn),
-    );
+    let mut rig = Rig::new(Adapter::builder(profile).fabric(fabric).build().unwrap(), datagrams);
+    let (gid, qp) = (rig.driver.own_gid().into(), Destination::Qp(rig.driver.qp.qpn));
     for step in steps {
         match step {
             Step::Packet(packet) => {
                 let frame = packet.frame(&rig, gid);
-                _ = stranger
-                    .transmitter
-                    .send(qp, frame.len(), |room| room.copy_from_slice(&frame));
+                _ = stranger.transmitter.send(qp, frame.len(), |room| room.copy_from_slice(&frame));
                 // Any call makes the adapter do the work that is waiting.
                 rig.driver.adapter.controls().packets_sent();
             }

@@ -49,9 +49,7 @@ struct Kernel {
 
 impl Kernel {
     fn answer(&self, plausible: &[u8], room: &mut [u8]) -> io::Result<()> {
-        room.iter_mut()
-            .zip(plausible)
-            .for_each(|(to, from)| *to = *from);
+        room.iter_mut().zip(plausible).for_each(|(to, from)| *to = *from);
         match self.steps.lock().unwrap().pop_front() {
             Some(Step::Damaged(damage)) => damage.apply(room),
             Some(Step::Refused(errno)) => return Err(io::Error::from_raw_os_error(errno.into())),
@@ -79,11 +77,7 @@ impl Kernel {
             max_srq_sge: 6,
             ..Default::default()
         };
-        let port = QueryPortReply {
-            gid_tbl_len: 1,
-            active_mtu: 3,
-            ..Default::default()
-        };
+        let port = QueryPortReply { gid_tbl_len: 1, active_mtu: 3, ..Default::default() };
         match command {
             GET_CONTEXT => {
                 self.answer(self.context.as_bytes(), driver)?;
@@ -93,9 +87,7 @@ impl Kernel {
             QUERY_DEVICE if core.is_empty() => Err(io::Error::from_raw_os_error(libc::ENOSPC)),
             QUERY_DEVICE => self.answer(device.as_bytes(), core),
             QUERY_PORT => self.answer(port.as_bytes(), core),
-            _ => self
-                .answer(&[], core)
-                .and_then(|()| self.answer(&[], driver)),
+            _ => self.answer(&[], core).and_then(|()| self.answer(&[], driver)),
         }
     }
 }
@@ -181,13 +173,8 @@ fn exercise(context: &Context, wishes: &Wishes) -> Result<()> {
     let mut cq = channel.create_cq(wishes.depth.into())?;
     assert!(context.create_cq(u32::MAX).is_err() && pd.create_srq(u32::MAX, 1).is_err());
     let (depth, sges) = (wishes.depth.into(), u32::from(wishes.sges % 16));
-    let config = QpConfig::new(&cq)
-        .sges(sges, sges)
-        .inline_bytes(wishes.inline_bytes.into());
-    assert!(
-        pd.create_qp::<Rc>(&config.clone().depths(u32::MAX, 1))
-            .is_err()
-    );
+    let config = QpConfig::new(&cq).sges(sges, sges).inline_bytes(wishes.inline_bytes.into());
+    assert!(pd.create_qp::<Rc>(&config.clone().depths(u32::MAX, 1)).is_err());
     let config = config.depths(depth, depth);
     let mut qp = pd.create_qp::<Rc>(&config)?;
     let itself = qp.endpoint()?;

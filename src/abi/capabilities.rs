@@ -60,9 +60,8 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
-    pub const REQUEST: ContextRequest = ContextRequest {
-        comp_mask: wants::EXACT_DEPTHS | wants::VARIABLE_WQES,
-    };
+    pub const REQUEST: ContextRequest =
+        ContextRequest { comp_mask: wants::EXACT_DEPTHS | wants::VARIABLE_WQES };
 
     /// Reads a reply that was zeroed beforehand, so that what an old kernel leaves out means
     /// static WQEs, rounded depths and P4.
@@ -80,10 +79,7 @@ impl Capabilities {
             Some(mode) => return Err(unknown(format!("WQE mode {mode}; only 0 and 1 are known"))),
         };
         if reply.cqe_size as usize != size_of::<Cqe>() {
-            return Err(unknown(format!(
-                "CQEs of {} bytes; only 32 is known",
-                reply.cqe_size
-            )));
+            return Err(unknown(format!("CQEs of {} bytes; only 32 is known", reply.cqe_size)));
         }
         Ok(Self {
             chip,
@@ -116,13 +112,7 @@ mod tests {
     use super::*;
 
     fn reply(comp_mask: u64, chip_id0: u32, mode: u32) -> ContextReply {
-        ContextReply {
-            cqe_size: 32,
-            comp_mask,
-            chip_id0,
-            mode,
-            ..Default::default()
-        }
+        ContextReply { cqe_size: 32, comp_mask, chip_id0, mode, ..Default::default() }
     }
 
     #[test]

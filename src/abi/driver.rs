@@ -39,10 +39,7 @@ pub const AH_ID_OFFSET: usize = 0x10;
 pub mod alloc_page {
     use super::{FIRST, Method};
 
-    pub const METHOD: Method = Method {
-        object: FIRST,
-        method: FIRST,
-    };
+    pub const METHOD: Method = Method { object: FIRST, method: FIRST };
     pub const HANDLE: u16 = FIRST;
     pub const TYPE: u16 = FIRST + 1;
     pub const DPI: u16 = FIRST + 2;
@@ -55,22 +52,13 @@ pub mod alloc_page {
 }
 
 /// Tells the driver that the doorbell FIFO is over its alarm threshold.
-pub const NOTIFY_DRIVER: Method = Method {
-    object: FIRST + 1,
-    method: FIRST,
-};
+pub const NOTIFY_DRIVER: Method = Method { object: FIRST + 1, method: FIRST };
 
 pub mod toggle_page {
     use super::{FIRST, Method};
 
-    pub const GET: Method = Method {
-        object: FIRST + 2,
-        method: FIRST,
-    };
-    pub const RELEASE: Method = Method {
-        object: FIRST + 2,
-        method: FIRST + 1,
-    };
+    pub const GET: Method = Method { object: FIRST + 2, method: FIRST };
+    pub const RELEASE: Method = Method { object: FIRST + 2, method: FIRST + 1 };
     pub const HANDLE: u16 = FIRST;
     pub const TYPE: u16 = FIRST + 1;
     pub const QUEUE_ID: u16 = FIRST + 2;

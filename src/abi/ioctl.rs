@@ -21,10 +21,7 @@ pub struct Method {
 
 /// Carries a command of [`uverbs`](super::uverbs).
 pub mod invoke_write {
-    pub const METHOD: super::Method = super::Method {
-        object: 0,
-        method: 0,
-    };
+    pub const METHOD: super::Method = super::Method { object: 0, method: 0 };
     pub const CORE_IN: u16 = 0;
     pub const CORE_OUT: u16 = 1;
     pub const COMMAND: u16 = 2;
@@ -33,19 +30,13 @@ pub mod invoke_write {
 }
 
 pub mod query_port {
-    pub const METHOD: super::Method = super::Method {
-        object: 0,
-        method: 2,
-    };
+    pub const METHOD: super::Method = super::Method { object: 0, method: 2 };
     pub const PORT: u16 = 0;
     pub const REPLY: u16 = 1;
 }
 
 pub mod reg_dmabuf_mr {
-    pub const METHOD: super::Method = super::Method {
-        object: 7,
-        method: 4,
-    };
+    pub const METHOD: super::Method = super::Method { object: 7, method: 4 };
     pub const HANDLE: u16 = 0;
     pub const PD: u16 = 1;
     pub const OFFSET: u16 = 2;

@@ -36,17 +36,9 @@ pub enum QpState {
 impl QpState {
     pub(crate) fn from_kernel(state: u8) -> Option<Self> {
         use QpState::*;
-        [
-            Reset,
-            Init,
-            ReadyToReceive,
-            ReadyToSend,
-            SendQueueDrained,
-            SendQueueError,
-            Error,
-        ]
-        .get(usize::from(state))
-        .copied()
+        [Reset, Init, ReadyToReceive, ReadyToSend, SendQueueDrained, SendQueueError, Error]
+            .get(usize::from(state))
+            .copied()
     }
 }
 
@@ -80,15 +72,9 @@ impl Mtu {
     }
 
     pub(crate) fn from_kernel(mtu: u8) -> Option<Self> {
-        [
-            Self::Bytes256,
-            Self::Bytes512,
-            Self::Bytes1024,
-            Self::Bytes2048,
-            Self::Bytes4096,
-        ]
-        .into_iter()
-        .find(|known| *known as u8 == mtu)
+        [Self::Bytes256, Self::Bytes512, Self::Bytes1024, Self::Bytes2048, Self::Bytes4096]
+            .into_iter()
+            .find(|known| *known as u8 == mtu)
     }
 }
 
@@ -136,10 +122,7 @@ fn attributes_of(qp_type: QpType, from: QpState, to: QpState) -> Option<(QpMask,
         QpType::Ud => ud,
         QpType::RawPacket => mask!(),
     };
-    let initial = pick(
-        mask!(PKEY_INDEX PORT ACCESS_FLAGS),
-        mask!(PKEY_INDEX PORT QKEY),
-    );
+    let initial = pick(mask!(PKEY_INDEX PORT ACCESS_FLAGS), mask!(PKEY_INDEX PORT QKEY));
     let running = pick(
         mask!(CUR_STATE ACCESS_FLAGS ALT_PATH PATH_MIG_STATE MIN_RNR_TIMER),
         mask!(CUR_STATE QKEY),
@@ -156,10 +139,7 @@ fn attributes_of(qp_type: QpType, from: QpState, to: QpState) -> Option<(QpMask,
         (Init, Init) => (mask!(), initial),
         (Init, Rtr) => (
             pick(path, mask!()),
-            pick(
-                mask!(ALT_PATH ACCESS_FLAGS PKEY_INDEX),
-                mask!(PKEY_INDEX QKEY),
-            ),
+            pick(mask!(ALT_PATH ACCESS_FLAGS PKEY_INDEX), mask!(PKEY_INDEX QKEY)),
         ),
         (Rtr, Rts) => (pick(retries | mask!(SQ_PSN), mask!(SQ_PSN)), running),
         (Rts | Sqd, Rts) => (mask!(), running),
@@ -184,19 +164,12 @@ pub fn check_move(qp_type: QpType, from: QpState, to: QpState, mask: QpMask) -> 
     };
     let faults = [
         ("missing", required - mask),
-        (
-            "surplus",
-            mask - required - optional - mask!(STATE RATE_LIMIT),
-        ),
+        ("surplus", mask - required - optional - mask!(STATE RATE_LIMIT)),
     ];
     let mut reason = String::new();
     for (fault, attributes) in faults.into_iter().filter(|(_, which)| !which.is_empty()) {
         reason += &format!("; {fault} attributes: ");
         bitflags::parser::to_writer(&attributes, &mut reason).expect("a String takes any text");
     }
-    if reason.is_empty() {
-        Ok(())
-    } else {
-        refuse(format!("bad mask for {from} to {to}{reason}"))
-    }
+    if reason.is_empty() { Ok(()) } else { refuse(format!("bad mask for {from} to {to}{reason}")) }
 }

@@ -372,12 +372,9 @@ impl From<SocketAddr> for InetAddress {
     fn from(address: SocketAddr) -> Self {
         let port = address.port().into();
         match address {
-            SocketAddr::V4(v4) => Self {
-                family: AF_INET,
-                port,
-                ipv4_or_flow: v4.ip().octets(),
-                ..Self::default()
-            },
+            SocketAddr::V4(v4) => {
+                Self { family: AF_INET, port, ipv4_or_flow: v4.ip().octets(), ..Self::default() }
+            }
             SocketAddr::V6(v6) => Self {
                 family: AF_INET6,
                 port,

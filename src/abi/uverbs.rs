@@ -54,13 +54,8 @@ pub mod event {
     pub const GID_CHANGE: u32 = 18;
 
     /// Those after which a QP is in the error state.
-    pub const QP_FAILURES: [u32; 5] = [
-        LAST_WQE_REACHED,
-        QP_FATAL,
-        QP_REQUEST_ERROR,
-        QP_ACCESS_ERROR,
-        PATH_MIGRATION_ERROR,
-    ];
+    pub const QP_FAILURES: [u32; 5] =
+        [LAST_WQE_REACHED, QP_FATAL, QP_REQUEST_ERROR, QP_ACCESS_ERROR, PATH_MIGRATION_ERROR];
 }
 
 /// The bit of [`ModifySrq::attr_mask`] that sets the limit.

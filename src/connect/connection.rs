@@ -38,11 +38,7 @@ impl Ends {
         let (local, peer) = ends.ok_or_else(|| Error::device(verb, "an address is not IP"))?;
         let guid = route.node_guid.get();
         if guid != 0 && Some(guid) != context.sysfs().guid() {
-            let reason = format!(
-                "{} is on another adapter than {}",
-                local.ip(),
-                context.name()
-            );
+            let reason = format!("{} is on another adapter than {}", local.ip(), context.name());
             return Err(Error::invalid(verb, reason));
         }
         Ok(Self { local, peer })
@@ -53,17 +49,9 @@ impl Ends {
 pub(super) fn carrying(verb: &'static str, private_data: &[u8], limit: u8) -> Result<ConnParam> {
     let length = private_data.len();
     if length > limit.into() {
-        return Err(Error::limit(
-            verb,
-            "private_data's length",
-            length as u64,
-            limit.into(),
-        ));
+        return Err(Error::limit(verb, "private_data's length", length as u64, limit.into()));
     }
-    let mut param = ConnParam {
-        private_data_len: length as u8,
-        ..ConnParam::default()
-    };
+    let mut param = ConnParam { private_data_len: length as u8, ..ConnParam::default() };
     param.private_data[..length].copy_from_slice(private_data);
     Ok(param)
 }
@@ -103,10 +91,8 @@ impl Connection {
                 return Ok(false);
             };
             answer_disconnection(&self.id, &event);
-            self.ended = matches!(
-                event.kind,
-                event::DISCONNECTED | event::REJECTED | event::DEVICE_REMOVAL
-            );
+            self.ended =
+                matches!(event.kind, event::DISCONNECTED | event::REJECTED | event::DEVICE_REMOVAL);
         }
         Ok(true)
     }
@@ -115,11 +101,7 @@ impl Connection {
     pub fn disconnect(self, qp: &QueuePair<Rc>) -> Result<()> {
         const VERB: &str = "disconnect";
         if qp.number() != self.qp_number {
-            let reason = format!(
-                "the connection is of QP {}, not {}",
-                self.qp_number,
-                qp.number()
-            );
+            let reason = format!("the connection is of QP {}, not {}", self.qp_number, qp.number());
             return Err(Error::invalid(VERB, reason));
         }
         qp.modify(&QpAttributes::new().state(QpState::Error))?;
@@ -138,9 +120,6 @@ impl AsFd for Connection {
 
 impl fmt::Debug for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Connection")
-            .field(&self.ends.local)
-            .field(&self.ends.peer)
-            .finish()
+        f.debug_tuple("Connection").field(&self.ends.local).field(&self.ends.peer).finish()
     }
 }

@@ -48,9 +48,7 @@ pub struct Handshake<'a> {
 }
 
 pub fn param_of(event: &Event) -> ConnParam {
-    ConnParam::read_from_prefix(&event.param)
-        .map(|(param, _)| param)
-        .unwrap_or_default()
+    ConnParam::read_from_prefix(&event.param).map(|(param, _)| param).unwrap_or_default()
 }
 
 impl<'a> Handshake<'a> {
@@ -86,15 +84,7 @@ impl<'a> Handshake<'a> {
         let mut ours = offer(VERB, qp, private_data, REPLY_DATA)?;
         ours.responder_resources = ours.responder_resources.min(theirs.responder_resources);
         ours.initiator_depth = ours.initiator_depth.min(theirs.initiator_depth);
-        let handshake = Self {
-            verb: VERB,
-            id,
-            qp,
-            ours,
-            theirs,
-            ended: false,
-            unbound_to: None,
-        };
+        let handshake = Self { verb: VERB, id, qp, ours, theirs, ended: false, unbound_to: None };
         handshake.ends()?;
         handshake.bring_up()?;
         handshake.id.accept(ours).map_err(handshake.aborted())?;
@@ -136,10 +126,7 @@ impl<'a> Handshake<'a> {
             return Err(elsewhere);
         };
         let gids = self.qp.pd().context().gids()?;
-        let own = gids
-            .iter()
-            .filter(|entry| entry.roce_v2)
-            .map(|entry| entry.gid.to_canonical());
+        let own = gids.iter().filter(|entry| entry.roce_v2).map(|entry| entry.gid.to_canonical());
         let source = nearest(own, peer.ip()).ok_or(elsewhere)?;
         let kernel = Error::kernel(self.verb);
         self.id = new_id(self.qp)?;
@@ -198,16 +185,9 @@ impl<'a> Handshake<'a> {
     /// Moves the QP to RTS, on the terms that the handshake has settled.
     fn bring_up(&self) -> Result<()> {
         let terms = |state| self.id.qp_attributes(state).map_err(self.aborted());
-        let (receiving, sending) = (
-            terms(QpState::ReadyToReceive)?,
-            terms(QpState::ReadyToSend)?,
-        );
-        let unknown = || {
-            Error::device(
-                self.verb,
-                format!("MTU code {} is unknown", receiving.path_mtu),
-            )
-        };
+        let (receiving, sending) = (terms(QpState::ReadyToReceive)?, terms(QpState::ReadyToSend)?);
+        let unknown =
+            || Error::device(self.verb, format!("MTU code {} is unknown", receiving.path_mtu));
         let way = receiving.ah_attr;
         let route = Route {
             traffic_class: way.traffic_class,
@@ -222,11 +202,7 @@ impl<'a> Handshake<'a> {
             .mtu(Mtu::from_kernel(receiving.path_mtu as u8).ok_or_else(unknown)?)
             .peer_qp(receiving.dest_qp_num)
             .recv_psn(receiving.rq_psn)
-            .incoming_reads(
-                receiving
-                    .max_dest_rd_atomic
-                    .min(self.ours.responder_resources),
-            )
+            .incoming_reads(receiving.max_dest_rd_atomic.min(self.ours.responder_resources))
             .rnr_timer(RNR_TIMER);
         let to_send = QpAttributes::new()
             .state(QpState::ReadyToSend)
@@ -273,10 +249,7 @@ fn offer(
 ) -> Result<ConnParam> {
     let state = qp.query()?.state;
     if state != QpState::Init {
-        return Err(Error::invalid(
-            verb,
-            format!("the QP is in {state}, but must be in INIT"),
-        ));
+        return Err(Error::invalid(verb, format!("the QP is in {state}, but must be in INIT")));
     }
     let reads = qp.pd().context().limits().reads_in_flight;
     Ok(ConnParam {

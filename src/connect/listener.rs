@@ -41,11 +41,7 @@ impl Context {
         id.bind(address).map_err(Error::kernel(VERB))?;
         let address = Ends::of(&id, self, VERB)?.local;
         id.listen().map_err(Error::kernel(VERB))?;
-        Ok(Listener {
-            id,
-            address,
-            context: self.clone(),
-        })
+        Ok(Listener { id, address, context: self.clone() })
     }
 }
 
@@ -68,11 +64,7 @@ impl Listener {
             let id = self.id.adopt(event.id).map_err(Error::kernel(VERB))?;
             match Ends::of(&id, &self.context, VERB) {
                 Ok(ends) => {
-                    return Ok(Some(ConnectRequest {
-                        id,
-                        ends,
-                        theirs: param_of(&event),
-                    }));
+                    return Ok(Some(ConnectRequest { id, ends, theirs: param_of(&event) }));
                 }
                 // The wildcard takes in the machine's other adapters too.
                 Err(error) => tracing::warn!(%error, "refusing a connection request"),
@@ -141,8 +133,6 @@ impl fmt::Debug for Listener {
 
 impl fmt::Debug for ConnectRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ConnectRequest")
-            .field(&self.ends.peer)
-            .finish()
+        f.debug_tuple("ConnectRequest").field(&self.ends.peer).finish()
     }
 }

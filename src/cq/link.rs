@@ -51,11 +51,7 @@ pub struct InOrder<T> {
 
 impl<T: Held> InOrder<T> {
     pub fn new(shadow: Consumer<T>, entries: u32) -> Self {
-        Self {
-            shadow,
-            index: 0,
-            entries,
-        }
+        Self { shadow, index: 0, entries }
     }
 
     pub fn outstanding(&mut self) -> u32 {
@@ -109,10 +105,7 @@ impl<T: Held> InOrder<T> {
             (found, age, self.shadow.retire(age))
         };
         self.step(age + 1);
-        (
-            found.map(|_| Retired::sent(request, qp_number)),
-            count - age - 1,
-        )
+        (found.map(|_| Retired::sent(request, qp_number)), count - age - 1)
     }
 
     /// The same for the sends before `index`, if that is further on in this lap and has one to
@@ -199,15 +192,7 @@ impl<Q> Link<Q> {
         queue: Q,
         owner: Weak<dyn Owner>,
     ) -> Self {
-        Self {
-            handle,
-            qp_number,
-            flushing: false,
-            failed: false,
-            wqe_mode,
-            queue,
-            owner,
-        }
+        Self { handle, qp_number, flushing: false, failed: false, wqe_mode, queue, owner }
     }
 }
 
@@ -220,10 +205,7 @@ impl<T: Held> SendLink<T> {
         match self.wqe_mode {
             // An erratum: the index is then the start slot of the WQE that failed.
             WqeMode::Variable => self.queue.through_slot(cqe.send_index()),
-            WqeMode::Static => self
-                .queue
-                .before(cqe.send_index())
-                .filter(|&count| count > 0),
+            WqeMode::Static => self.queue.before(cqe.send_index()).filter(|&count| count > 0),
         }
     }
 }
@@ -240,10 +222,7 @@ impl<Q> Default for Table<Q> {
 impl<Q> Table<Q> {
     #[inline(always)]
     pub fn find(&mut self, seat: usize, handle: Handle) -> Option<&mut Link<Q>> {
-        self.0
-            .get_mut(seat)?
-            .as_mut()
-            .filter(|link| link.handle == handle)
+        self.0.get_mut(seat)?.as_mut().filter(|link| link.handle == handle)
     }
 
     pub fn insert(&mut self, seat: usize, link: Link<Q>) {

@@ -32,10 +32,7 @@ pub struct Mailbox<T> {
 
 impl<T> Mailbox<T> {
     pub fn new(attention: u8) -> Self {
-        Self {
-            attention: attention.into(),
-            mail: Mutex::default(),
-        }
+        Self { attention: attention.into(), mail: Mutex::default() }
     }
 
     pub fn send(&self, mail: Mail<T>) {

@@ -70,10 +70,7 @@ impl<T> Retired<T> {
 
     #[inline(always)]
     fn receive((id, held): (u64, T), qp_number: u32, length: u32) -> Self {
-        Self {
-            length,
-            ..Self::new(id, held, Opcode::Receive, qp_number)
-        }
+        Self { length, ..Self::new(id, held, Opcode::Receive, qp_number) }
     }
 
     #[inline(always)]
@@ -83,23 +80,11 @@ impl<T> Retired<T> {
         if flags & (cqe_flag::IMMEDIATE | cqe_flag::INVALIDATE) == 0 {
             plain
         } else if flags & cqe_flag::IMMEDIATE == 0 {
-            Self {
-                extras: Extras::INVALIDATED,
-                immediate_or_key,
-                ..plain
-            }
+            Self { extras: Extras::INVALIDATED, immediate_or_key, ..plain }
         } else {
-            let opcode = if flags & cqe_flag::WRITE == 0 {
-                Opcode::Receive
-            } else {
-                Opcode::ReceiveWrite
-            };
-            Self {
-                extras: Extras::IMMEDIATE,
-                immediate_or_key,
-                opcode,
-                ..plain
-            }
+            let opcode =
+                if flags & cqe_flag::WRITE == 0 { Opcode::Receive } else { Opcode::ReceiveWrite };
+            Self { extras: Extras::IMMEDIATE, immediate_or_key, opcode, ..plain }
         }
     }
 
@@ -107,16 +92,8 @@ impl<T> Retired<T> {
     pub(super) fn datagram(request: (u64, T), qp_number: u32, cqe: &Cqe) -> Self {
         let has_immediate = cqe.flags() & cqe_flag::IMMEDIATE != 0;
         Self {
-            extras: if has_immediate {
-                Extras::GRH | Extras::IMMEDIATE
-            } else {
-                Extras::GRH
-            },
-            immediate_or_key: if has_immediate {
-                cqe.immediate_or_key()
-            } else {
-                0
-            },
+            extras: if has_immediate { Extras::GRH | Extras::IMMEDIATE } else { Extras::GRH },
+            immediate_or_key: if has_immediate { cqe.immediate_or_key() } else { 0 },
             source_qp: cqe.source_qp(),
             ip_version: (cqe.flags() & cqe_flag::IP_VERSION) >> 4,
             ..Self::receive(request, qp_number, cqe.datagram_length())
@@ -124,18 +101,10 @@ impl<T> Retired<T> {
     }
 
     pub(super) fn failed(self, status: Status, vendor_status: u8) -> Self {
-        let opcode = if self.opcode == Opcode::ReceiveWrite {
-            Opcode::Receive
-        } else {
-            self.opcode
-        };
+        let opcode =
+            if self.opcode == Opcode::ReceiveWrite { Opcode::Receive } else { self.opcode };
         let blank = Self::new(self.id, self.held, opcode, self.qp_number);
-        Self {
-            status,
-            vendor_status,
-            signaled: self.signaled,
-            ..blank
-        }
+        Self { status, vendor_status, signaled: self.signaled, ..blank }
     }
 
     pub(super) fn flushed(self) -> Self {

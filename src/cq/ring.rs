@@ -87,10 +87,7 @@ impl CqRing {
             let trailer = trailer(cqe);
             ((trailer ^ phase) & Cqe::PHASE == 0).then(|| {
                 barrier::phase_before_body();
-                Cqe {
-                    body: (*cqe).body,
-                    trailer,
-                }
+                Cqe { body: (*cqe).body, trailer }
             })
         }
     }

@@ -26,30 +26,15 @@ pub struct Call<'a> {
 
 impl<'a> Call<'a> {
     pub fn new(Method { object, method }: Method) -> Self {
-        let header = Header {
-            object_id: object,
-            method_id: method,
-            ..Header::default()
-        };
-        Self {
-            request: Request {
-                header,
-                ..Request::default()
-            },
-            borrows: PhantomData,
-        }
+        let header = Header { object_id: object, method_id: method, ..Header::default() };
+        Self { request: Request { header, ..Request::default() }, borrows: PhantomData }
     }
 
     fn attribute(mut self, attr_id: u16, len: usize, data: u64) -> Self {
         let Request { header, attributes } = &mut self.request;
         let len = len.try_into().expect("commands are short");
-        attributes[usize::from(header.num_attrs)] = Attribute {
-            attr_id,
-            len,
-            flags: ioctl::MANDATORY,
-            reserved: 0,
-            data,
-        };
+        attributes[usize::from(header.num_attrs)] =
+            Attribute { attr_id, len, flags: ioctl::MANDATORY, reserved: 0, data };
         header.num_attrs += 1;
         self
     }

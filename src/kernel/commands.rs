@@ -51,11 +51,7 @@ impl Uverbs {
             unsafe { self.execute("open_device", GET_CONTEXT, &Bare::default(), driver) }?;
         // SAFETY: the kernel has just opened the descriptor for us.
         let async_events = unsafe { OwnedFd::from_raw_fd(reply.async_fd) };
-        Ok(Opened {
-            async_events,
-            completion_vectors: reply.num_comp_vectors,
-            driver,
-        })
+        Ok(Opened { async_events, completion_vectors: reply.num_comp_vectors, driver })
     }
 
     pub fn query_device(&self) -> Result<QueryDeviceReply> {
@@ -64,14 +60,7 @@ impl Uverbs {
 
     pub fn query_device_ex<D: Reply>(&self) -> Result<(ExQueryDeviceReply, D)> {
         // SAFETY: the request holds no address.
-        unsafe {
-            self.execute(
-                "query_device",
-                EX_QUERY_DEVICE,
-                &ExQueryDevice::default(),
-                &(),
-            )
-        }
+        unsafe { self.execute("query_device", EX_QUERY_DEVICE, &ExQueryDevice::default(), &()) }
     }
 
     pub fn query_port(&self, port_num: u8) -> Result<QueryPortReplyEx> {
@@ -81,10 +70,7 @@ impl Uverbs {
             .output(query_port::REPLY, reply.as_mut_bytes());
         // SAFETY: the input holds no address.
         if unsafe { self.call("query_port", call) }.is_err() {
-            let request = QueryPort {
-                port_num,
-                ..Default::default()
-            };
+            let request = QueryPort { port_num, ..Default::default() };
             reply.base = self.plain("query_port", QUERY_PORT, &request)?;
         }
         Ok(reply)
@@ -125,14 +111,7 @@ impl Uverbs {
             .output(RKEY, rkey.as_mut_bytes());
         // SAFETY: the inputs hold no address of this process.
         let mr_handle = unsafe { self.call("reg_dmabuf_mr", call) }?;
-        Ok((
-            self.own(Kind::Mr, mr_handle),
-            RegMrReply {
-                mr_handle,
-                lkey,
-                rkey,
-            },
-        ))
+        Ok((self.own(Kind::Mr, mr_handle), RegMrReply { mr_handle, lkey, rkey }))
     }
 
     pub fn create_comp_channel(&self) -> Result<OwnedFd> {
@@ -163,11 +142,7 @@ impl Uverbs {
         cqe: u32,
         driver: &impl Request,
     ) -> Result<D> {
-        let request = ResizeCq {
-            response: 0,
-            cq_handle,
-            cqe,
-        };
+        let request = ResizeCq { response: 0, cq_handle, cqe };
         // SAFETY: passed on to the caller.
         let replies = unsafe { self.execute("resize_cq", RESIZE_CQ, &request, driver) };
         replies.map(|(_, driver): (ResizeCqReply, D)| driver)
@@ -175,15 +150,7 @@ impl Uverbs {
 
     /// Polls in the kernel. To bnxt_re it means that the old ring of a resize is drained.
     pub fn poll_cq(&self, cq_handle: u32) -> Result<PollCqReply> {
-        self.plain(
-            "poll_cq",
-            POLL_CQ,
-            &PollCq {
-                response: 0,
-                cq_handle,
-                ne: 1,
-            },
-        )
+        self.plain("poll_cq", POLL_CQ, &PollCq { response: 0, cq_handle, ne: 1 })
     }
 
     /// # Safety
@@ -204,20 +171,11 @@ impl Uverbs {
         if request.base.attr_mask & QpMask::RATE_LIMIT.bits() == 0 {
             return self.plain("modify_qp", MODIFY_QP, &request.base);
         }
-        self.plain("modify_qp", EX_MODIFY_QP, request)
-            .map(|_: ExModifyQpReply| ())
+        self.plain("modify_qp", EX_MODIFY_QP, request).map(|_: ExModifyQpReply| ())
     }
 
     pub fn query_qp(&self, qp_handle: u32, attr_mask: u32) -> Result<QueryQpReply> {
-        self.plain(
-            "query_qp",
-            QUERY_QP,
-            &QueryQp {
-                response: 0,
-                qp_handle,
-                attr_mask,
-            },
-        )
+        self.plain("query_qp", QUERY_QP, &QueryQp { response: 0, qp_handle, attr_mask })
     }
 
     /// # Safety
@@ -234,32 +192,16 @@ impl Uverbs {
     }
 
     pub fn set_srq_limit(&self, srq_handle: u32, srq_limit: u32) -> Result<()> {
-        let request = ModifySrq {
-            srq_handle,
-            attr_mask: SRQ_LIMIT,
-            max_wr: 0,
-            srq_limit,
-        };
+        let request = ModifySrq { srq_handle, attr_mask: SRQ_LIMIT, max_wr: 0, srq_limit };
         self.plain("modify_srq", MODIFY_SRQ, &request)
     }
 
     pub fn query_srq(&self, handle: u32) -> Result<QuerySrqReply> {
-        self.plain(
-            "query_srq",
-            QUERY_SRQ,
-            &HandleWithReply {
-                handle,
-                ..Default::default()
-            },
-        )
+        self.plain("query_srq", QUERY_SRQ, &HandleWithReply { handle, ..Default::default() })
     }
 
     pub fn create_ah(self: &Arc<Self>, pd_handle: u32, attr: AhAttr) -> Result<Object> {
-        let request = CreateAh {
-            pd_handle,
-            attr,
-            ..Default::default()
-        };
+        let request = CreateAh { pd_handle, attr, ..Default::default() };
         let Handle { handle } = self.plain("create_ah", CREATE_AH, &request)?;
         Ok(self.own(Kind::Ah, handle))
     }

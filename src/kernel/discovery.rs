@@ -51,12 +51,7 @@ pub fn devices(host: &Arc<dyn Host>) -> Result<Vec<SysfsDevice>> {
         .filter_map(|node| {
             let name = read(&format!("{node}/ibdev"))?;
             let driver_abi = read(&format!("{node}/abi_version"))?.parse().ok()?;
-            Some(SysfsDevice {
-                host: host.clone(),
-                name,
-                node,
-                driver_abi,
-            })
+            Some(SysfsDevice { host: host.clone(), name, node, driver_abi })
         })
         .collect();
     let abi = read("abi_version").unwrap_or_default();
@@ -74,10 +69,7 @@ fn read_line(host: &dyn Host, path: &str) -> Option<String> {
 
 impl SysfsDevice {
     pub fn attribute(&self, path: &str) -> Option<String> {
-        read_line(
-            &*self.host,
-            &format!("class/infiniband/{}/{path}", self.name),
-        )
+        read_line(&*self.host, &format!("class/infiniband/{}/{path}", self.name))
     }
 
     /// udev renames devices, so the name alone does not tell.
@@ -94,30 +86,17 @@ impl SysfsDevice {
     }
 
     pub fn open(&self) -> Result<Box<dyn DeviceFile>> {
-        self.host
-            .open(&self.node)
-            .map_err(Error::kernel("open_device"))
+        self.host.open(&self.node).map_err(Error::kernel("open_device"))
     }
 
     /// The entries in use, among the first `table_length`.
     pub fn gids(&self, port: u8, table_length: u32) -> Vec<GidEntry> {
         let entry = |index: u8| {
             let read = |directory| self.attribute(&format!("ports/{port}/{directory}/{index}"));
-            let gid = read("gids")?
-                .parse()
-                .ok()
-                .filter(|gid: &Ipv6Addr| !gid.is_unspecified())?;
+            let gid = read("gids")?.parse().ok().filter(|gid: &Ipv6Addr| !gid.is_unspecified())?;
             let roce_v2 = read("gid_attrs/types")? == "RoCE v2";
-            Some(GidEntry {
-                index,
-                gid,
-                roce_v2,
-                interface: read("gid_attrs/ndevs"),
-            })
+            Some(GidEntry { index, gid, roce_v2, interface: read("gid_attrs/ndevs") })
         };
-        (0..=u8::MAX)
-            .take(table_length as usize)
-            .filter_map(entry)
-            .collect()
+        (0..=u8::MAX).take(table_length as usize).filter_map(entry).collect()
     }
 }

@@ -48,9 +48,7 @@ impl Deadline {
     }
 
     pub fn left(self) -> Duration {
-        self.0.map_or(Duration::MAX, |end| {
-            end.saturating_duration_since(Instant::now())
-        })
+        self.0.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()))
     }
 }
 
@@ -58,17 +56,9 @@ pub fn set_nonblocking(fd: BorrowedFd<'_>) -> io::Result<()> {
     let fd = fd.as_raw_fd();
     // SAFETY: these commands touch no memory.
     let status = unsafe {
-        libc::fcntl(
-            fd,
-            libc::F_SETFL,
-            libc::fcntl(fd, libc::F_GETFL) | libc::O_NONBLOCK,
-        )
+        libc::fcntl(fd, libc::F_SETFL, libc::fcntl(fd, libc::F_GETFL) | libc::O_NONBLOCK)
     };
-    if status < 0 {
-        Err(io::Error::last_os_error())
-    } else {
-        Ok(())
-    }
+    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
 /// Sleeps until a read may succeed. Returns false if the deadline has passed.
@@ -77,16 +67,8 @@ pub fn wait_readable(fd: BorrowedFd<'_>, deadline: Deadline) -> io::Result<bool>
     if left.is_zero() {
         return Ok(false);
     }
-    let milliseconds = left
-        .as_micros()
-        .div_ceil(1000)
-        .try_into()
-        .unwrap_or(i32::MAX);
-    let mut watched = libc::pollfd {
-        fd: fd.as_raw_fd(),
-        events: libc::POLLIN,
-        revents: 0,
-    };
+    let milliseconds = left.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX);
+    let mut watched = libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
     // SAFETY: the array has the one entry.
     if unsafe { libc::poll(&raw mut watched, 1, milliseconds) } < 0 {
         let error = io::Error::last_os_error();

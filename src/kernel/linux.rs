@@ -27,9 +27,7 @@ impl Host for Linux {
 
     fn open(&self, node: &str) -> io::Result<Box<dyn DeviceFile>> {
         let path = Path::new("/dev/infiniband").join(node);
-        Ok(Box::new(Node(
-            OpenOptions::new().read(true).write(true).open(path)?,
-        )))
+        Ok(Box::new(Node(OpenOptions::new().read(true).write(true).open(path)?)))
     }
 }
 
@@ -47,33 +45,21 @@ impl<F: AsFd + Send + Sync> DeviceFile for Node<F> {
         let fd = self.as_fd().as_raw_fd();
         // SAFETY: the slice is readable, and the caller vouches for the addresses in it.
         let written = unsafe { libc::write(fd, command.as_ptr().cast(), command.len()) };
-        if written < 0 {
-            Err(io::Error::last_os_error())
-        } else {
-            Ok(())
-        }
+        if written < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
     unsafe fn ioctl(&self, request: &mut [u8]) -> io::Result<()> {
         let fd = self.as_fd().as_raw_fd();
         // SAFETY: the slice is writable, and the caller vouches for the addresses in it.
         let status = unsafe { libc::ioctl(fd, ioctl::REQUEST as _, request.as_mut_ptr()) };
-        if status < 0 {
-            Err(io::Error::last_os_error())
-        } else {
-            Ok(())
-        }
+        if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
     fn map(&self, offset: u64, length: usize, writable: bool) -> io::Result<MmapRaw> {
         let fd = self.as_fd().as_raw_fd();
         let mut options = MmapOptions::new();
         options.offset(offset).len(length);
-        if writable {
-            options.map_raw(fd)
-        } else {
-            options.map_raw_read_only(fd)
-        }
+        if writable { options.map_raw(fd) } else { options.map_raw_read_only(fd) }
     }
 
     fn doorbell_callback(&self) -> Option<Box<dyn DoorbellCallback>> {

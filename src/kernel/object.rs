@@ -41,13 +41,7 @@ pub struct Object {
 
 impl Object {
     pub(super) fn new(uverbs: Arc<Uverbs>, kind: Kind, handle: u32) -> Self {
-        Self {
-            uverbs,
-            kind,
-            handle,
-            process: std::process::id(),
-            alive: Mutex::new(true),
-        }
+        Self { uverbs, kind, handle, process: std::process::id(), alive: Mutex::new(true) }
     }
 
     pub fn handle(&self) -> u32 {
@@ -95,16 +89,10 @@ impl Object {
         let handle = self.handle;
         let without_events = |outcome: Result<()>| outcome.map(|()| EventCounts::default());
         let silent = |verb, command| without_events(self.issue(verb, command, &Handle { handle }));
-        let with_reply = HandleWithReply {
-            handle,
-            ..Default::default()
-        };
+        let with_reply = HandleWithReply { handle, ..Default::default() };
         let counted = |verb, command| {
             let Destroyed { events_reported } = self.issue(verb, command, &with_reply)?;
-            Ok(EventCounts {
-                completion: 0,
-                asynchronous: events_reported,
-            })
+            Ok(EventCounts { completion: 0, asynchronous: events_reported })
         };
         match self.kind {
             Kind::Pd => silent("dealloc_pd", DEALLOC_PD),
@@ -120,10 +108,7 @@ impl Object {
                 })
             }
             Kind::Flow => {
-                let request = Flow {
-                    comp_mask: 0,
-                    flow_handle: handle,
-                };
+                let request = Flow { comp_mask: 0, flow_handle: handle };
                 without_events(self.issue("destroy_flow", EX_DESTROY_FLOW, &request))
             }
             Kind::TogglePage => {

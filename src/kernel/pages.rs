@@ -45,10 +45,7 @@ impl TogglePage {
 
 impl Uverbs {
     pub fn map_page(&self, verb: &'static str, offset: u64, writable: bool) -> Result<Page> {
-        self.file()
-            .map(offset, page_size(), writable)
-            .map(Page)
-            .map_err(Error::kernel(verb))
+        self.file().map(offset, page_size(), writable).map(Page).map_err(Error::kernel(verb))
     }
 
     /// Allocates and maps a page that lasts as long as the context. Returns its DPI too.
@@ -63,10 +60,7 @@ impl Uverbs {
             .output(DPI, dpi.as_mut_bytes());
         // SAFETY: the inputs hold no address.
         unsafe { self.call(verb, call) }?;
-        Ok((
-            self.map_page(verb, offset, page_type != TYPE_PACING_DATA)?,
-            dpi,
-        ))
+        Ok((self.map_page(verb, offset, page_type != TYPE_PACING_DATA)?, dpi))
     }
 
     pub fn toggle_page(
@@ -88,11 +82,7 @@ impl Uverbs {
         let handle = unsafe { self.call(verb, call) }?;
         let handle = Object::new(self.clone(), Kind::TogglePage, handle);
         let page = self.map_page(verb, page, false)?;
-        Ok(TogglePage {
-            page,
-            offset: offset as usize,
-            _handle: handle,
-        })
+        Ok(TogglePage { page, offset: offset as usize, _handle: handle })
     }
 
     /// Tells the driver that the doorbell FIFO is nearly full.

@@ -38,11 +38,7 @@ impl Channel {
         let mut reply = R::new_zeroed();
         let body = body(reply.as_mut_bytes().as_mut_ptr().expose_provenance() as u64);
         let (in_size, out_size) = (size_of::<B>() as u16, size_of::<R>() as u16);
-        let header = CommandHeader {
-            command,
-            in_size,
-            out_size,
-        };
+        let header = CommandHeader { command, in_size, out_size };
         // SAFETY: the kernel stores at most `out_size` bytes in `reply`, and any bytes will do.
         unsafe { self.0.write(&[header.as_bytes(), body.as_bytes()].concat()) }?;
         Ok(reply)
@@ -54,11 +50,7 @@ impl Channel {
         id: u32,
         argument: u32,
     ) -> io::Result<R> {
-        self.ask(command, |response| Query {
-            response,
-            id,
-            argument,
-        })
+        self.ask(command, |response| Query { response, id, argument })
     }
 }
 
@@ -87,16 +79,10 @@ impl CmId {
     pub fn adopt(&self, id: u32) -> io::Result<Self> {
         let migrate = |channel: Channel| {
             channel.query::<EventCount>(MIGRATE_ID, id, self.as_fd().as_raw_fd() as u32)?;
-            Ok(Self {
-                host: self.host.clone(),
-                channel,
-                id,
-            })
+            Ok(Self { host: self.host.clone(), channel, id })
         };
         let destroy = |_: &_| _ = self.channel.query::<EventCount>(DESTROY_ID, id, 0);
-        Channel::open(&*self.host)
-            .and_then(migrate)
-            .inspect_err(destroy)
+        Channel::open(&*self.host).and_then(migrate).inspect_err(destroy)
     }
 
     fn tell(&self, command: u32, body: impl IntoBytes + Immutable) -> io::Result<()> {
@@ -104,25 +90,12 @@ impl CmId {
     }
 
     pub fn bind(&self, address: SocketAddr) -> io::Result<()> {
-        self.tell(
-            BIND_IP,
-            BindIp {
-                response: 0,
-                address: address.into(),
-                id: self.id,
-            },
-        )
+        self.tell(BIND_IP, BindIp { response: 0, address: address.into(), id: self.id })
     }
 
     /// Listens, with the longest backlog that the kernel allows.
     pub fn listen(&self) -> io::Result<()> {
-        self.tell(
-            LISTEN,
-            IdAndValue {
-                id: self.id,
-                value: 0,
-            },
-        )
+        self.tell(LISTEN, IdAndValue { id: self.id, value: 0 })
     }
 
     /// Ends with `ADDR_RESOLVED` or `ADDR_ERROR`. An ID that is not bound gets a source address.
@@ -138,13 +111,7 @@ impl CmId {
 
     /// Ends with `ROUTE_RESOLVED` or `ROUTE_ERROR`.
     pub fn resolve_route(&self) -> io::Result<()> {
-        self.tell(
-            RESOLVE_ROUTE,
-            IdAndValue {
-                id: self.id,
-                value: RESOLVE_TIMEOUT_MS,
-            },
-        )
+        self.tell(RESOLVE_ROUTE, IdAndValue { id: self.id, value: RESOLVE_TIMEOUT_MS })
     }
 
     pub fn route(&self) -> io::Result<QueryRouteReply> {
@@ -159,56 +126,26 @@ impl CmId {
     /// Ends with `CONNECT_RESPONSE`, `REJECTED` or `UNREACHABLE`.
     pub fn connect(&self, param: ConnParam) -> io::Result<()> {
         let param = ConnParam { valid: 1, ..param };
-        self.tell(
-            CONNECT,
-            Connect {
-                param,
-                id: self.id,
-                reserved: 0,
-            },
-        )
+        self.tell(CONNECT, Connect { param, id: self.id, reserved: 0 })
     }
 
     /// Ends with `ESTABLISHED`, `REJECTED` or `UNREACHABLE`.
     pub fn accept(&self, param: ConnParam) -> io::Result<()> {
         let param = ConnParam { valid: 1, ..param };
-        self.tell(
-            ACCEPT,
-            Accept {
-                uid: UID,
-                param,
-                id: self.id,
-                reserved: 0,
-            },
-        )
+        self.tell(ACCEPT, Accept { uid: UID, param, id: self.id, reserved: 0 })
     }
 
     /// Answers `CONNECT_RESPONSE`, once the QP is ready to send.
     pub fn confirm(&self) -> io::Result<()> {
-        self.tell(
-            ACCEPT,
-            Accept {
-                id: self.id,
-                ..Accept::default()
-            },
-        )
+        self.tell(ACCEPT, Accept { id: self.id, ..Accept::default() })
     }
 
     /// Refuses a request, with the private data of `param`.
     pub fn reject(&self, param: ConnParam) -> io::Result<()> {
-        let ConnParam {
-            private_data,
-            private_data_len,
-            ..
-        } = param;
+        let ConnParam { private_data, private_data_len, .. } = param;
         self.tell(
             REJECT,
-            Reject {
-                id: self.id,
-                private_data,
-                private_data_len,
-                ..Reject::default()
-            },
+            Reject { id: self.id, private_data, private_data_len, ..Reject::default() },
         )
     }
 
@@ -219,10 +156,7 @@ impl CmId {
     /// The next event, or `None` once the deadline has passed.
     pub fn next_event(&self, deadline: Deadline) -> io::Result<Option<Event>> {
         loop {
-            match self
-                .channel
-                .ask(GET_EVENT, |response| GetEvent { response })
-            {
+            match self.channel.ask(GET_EVENT, |response| GetEvent { response }) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 outcome => return outcome.map(Some),
             }

@@ -36,12 +36,7 @@ impl Uverbs {
         // SAFETY: the call holds no address.
         let answer = unsafe { probe.make(&*file, driver_id) };
         let by_ioctl = answer.is_err_and(|error| error.raw_os_error() == Some(libc::ENOSPC));
-        Self {
-            file,
-            driver_id,
-            by_ioctl,
-            closed: AtomicBool::new(false),
-        }
+        Self { file, driver_id, by_ioctl, closed: AtomicBool::new(false) }
     }
 
     pub fn file(&self) -> &dyn DeviceFile {
@@ -65,9 +60,7 @@ impl Uverbs {
     /// As for [`Call::make`].
     pub(super) unsafe fn call(&self, verb: &'static str, call: Call<'_>) -> Result<u32> {
         // SAFETY: passed on to the caller.
-        let made = self
-            .open_file()
-            .and_then(|file| unsafe { call.make(file, self.driver_id) });
+        let made = self.open_file().and_then(|file| unsafe { call.make(file, self.driver_id) });
         made.map_err(Error::kernel(verb))
     }
 
@@ -122,20 +115,13 @@ impl Uverbs {
 
 /// Lays a command out for `write`. The driver's part of `replies` starts at `split`.
 fn frame(command: u32, requests: [&[u8]; 2], replies: &mut [u8], split: usize) -> Vec<u8> {
-    let response = if replies.is_empty() {
-        0
-    } else {
-        replies.as_mut_ptr().expose_provenance()
-    };
+    let response = if replies.is_empty() { 0 } else { replies.as_mut_ptr().expose_provenance() };
     let response = response as u64;
     let mut body = requests.concat();
     if command & command::EXTENDED != 0 {
         let words = |bytes: usize| (bytes / 8) as u16;
-        let header = CommandHeader {
-            command,
-            in_words: words(requests[0].len()),
-            out_words: words(split),
-        };
+        let header =
+            CommandHeader { command, in_words: words(requests[0].len()), out_words: words(split) };
         let extended = ExtendedHeader {
             response,
             provider_in_words: words(requests[1].len()),
@@ -149,14 +135,6 @@ fn frame(command: u32, requests: [&[u8]; 2], replies: &mut [u8], split: usize) -
     }
     let words = |bytes: usize| (bytes / 4) as u16;
     let in_words = words(size_of::<CommandHeader>() + body.len());
-    [
-        CommandHeader {
-            command,
-            in_words,
-            out_words: words(replies.len()),
-        }
-        .as_bytes(),
-        &body,
-    ]
-    .concat()
+    [CommandHeader { command, in_words, out_words: words(replies.len()) }.as_bytes(), &body]
+        .concat()
 }

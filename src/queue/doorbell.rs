@@ -17,10 +17,7 @@ pub struct DoorbellPage {
 impl DoorbellPage {
     /// Lets a software adapter work on this thread. Returns whether there is one.
     pub fn idle(&self) -> bool {
-        self.callback
-            .as_ref()
-            .inspect(|adapter| adapter.idle())
-            .is_some()
+        self.callback.as_ref().inspect(|adapter| adapter.idle()).is_some()
     }
 }
 
@@ -45,12 +42,7 @@ impl Doorbell {
             (None, Some(pacing)) => pacing.odds(),
             (None, None) => &raw const NEVER,
         };
-        Self {
-            register: page.page.at(0),
-            detour_odds,
-            dice: queue_id as u16,
-            page,
-        }
+        Self { register: page.page.at(0), detour_odds, dice: queue_id as u16, page }
     }
 
     /// The same, for another register of the page.

@@ -24,10 +24,7 @@ pub struct SpinGuard<'a, T> {
 
 impl<T> SpinLock<T> {
     pub fn new(value: T) -> Self {
-        Self {
-            held: AtomicBool::new(false),
-            value: UnsafeCell::new(value),
-        }
+        Self { held: AtomicBool::new(false), value: UnsafeCell::new(value) }
     }
 
     #[inline]
@@ -46,10 +43,7 @@ impl<T> SpinLock<T> {
     /// that uses the value.
     #[inline]
     pub unsafe fn assume_locked(&self) -> SpinGuard<'_, T> {
-        SpinGuard {
-            lock: self,
-            exclusive: PhantomData,
-        }
+        SpinGuard { lock: self, exclusive: PhantomData }
     }
 }
 

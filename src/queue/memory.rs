@@ -22,12 +22,8 @@ pub struct Pages {
 }
 
 enum Source {
-    Mapped {
-        _mapping: MmapRaw,
-    },
-    Borrowed {
-        give_back: Box<dyn Fn() + Send + Sync>,
-    },
+    Mapped { _mapping: MmapRaw },
+    Borrowed { give_back: Box<dyn Fn() + Send + Sync> },
 }
 
 impl Pages {
@@ -35,8 +31,7 @@ impl Pages {
         let allocate = || -> io::Result<_> {
             let bytes = bytes.checked_next_multiple_of(page_size());
             let bytes = bytes.ok_or_else(|| io::Error::from_raw_os_error(libc::ENOMEM))?;
-            from.and_then(|it| it.allocate(bytes))
-                .unwrap_or_else(|| Self::map(bytes))
+            from.and_then(|it| it.allocate(bytes)).unwrap_or_else(|| Self::map(bytes))
         };
         allocate().map_err(Error::kernel(verb))
     }
@@ -44,11 +39,7 @@ impl Pages {
     fn map(bytes: usize) -> io::Result<Self> {
         let mapping = MmapRaw::from(MmapOptions::new().len(bytes).map_anon()?);
         let address = mapping.as_mut_ptr().expose_provenance();
-        let pages = Self {
-            address,
-            bytes,
-            source: Source::Mapped { _mapping: mapping },
-        };
+        let pages = Self { address, bytes, source: Source::Mapped { _mapping: mapping } };
         // After a fork, copy-on-write could part the parent from the pages that are pinned.
         pages.advise(libc::MADV_DONTFORK).map(|()| pages)
     }
@@ -62,14 +53,8 @@ impl Pages {
         bytes: usize,
         give_back: impl Fn() + Send + Sync + 'static,
     ) -> io::Result<Self> {
-        let source = Source::Borrowed {
-            give_back: Box::new(give_back),
-        };
-        let pages = Self {
-            address: start.expose_provenance(),
-            bytes,
-            source,
-        };
+        let source = Source::Borrowed { give_back: Box::new(give_back) };
+        let pages = Self { address: start.expose_provenance(), bytes, source };
         if !pages.address.is_multiple_of(page_size()) {
             return Err(io::Error::from_raw_os_error(libc::EINVAL));
         }
@@ -81,11 +66,7 @@ impl Pages {
     fn advise(&self, advice: libc::c_int) -> io::Result<()> {
         // SAFETY: the pages are ours, and no reference leads into them.
         let status = unsafe { libc::madvise(self.start(), self.bytes, advice) };
-        if status < 0 {
-            Err(io::Error::last_os_error())
-        } else {
-            Ok(())
-        }
+        if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
     pub fn round_up(bytes: usize) -> usize {

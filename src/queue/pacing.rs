@@ -29,11 +29,7 @@ impl Pacing {
     pub fn new(uverbs: &Arc<Uverbs>) -> Result<Self> {
         let (data, _) = uverbs.alloc_page("open_device", alloc_page::TYPE_PACING_DATA)?;
         let (registers, _) = uverbs.alloc_page("open_device", alloc_page::TYPE_PACING_REGISTERS)?;
-        Ok(Self {
-            data,
-            registers,
-            uverbs: uverbs.clone(),
-        })
+        Ok(Self { data, registers, uverbs: uverbs.clone() })
     }
 
     /// Where the kernel says how many of 65,536 doorbells should look at the FIFO first.

@@ -22,28 +22,19 @@ pub struct PushPage {
 
 impl PushPage {
     pub fn new(page: Page, dpi: u32) -> Self {
-        Self {
-            page,
-            dpi,
-            taken: AtomicU16::new(1),
-        }
+        Self { page, dpi, taken: AtomicU16::new(1) }
     }
 
     /// A buffer for one QP, while there are any.
     pub fn claim(self: &Arc<Self>, doorbells: &Arc<DoorbellPage>, qp_id: u32) -> Option<Pusher> {
         let take_lowest = |taken: u16| Some(taken | taken.checked_add(1)?);
-        let before = self
-            .taken
-            .fetch_update(Ordering::Acquire, Ordering::Relaxed, take_lowest);
+        let before = self.taken.fetch_update(Ordering::Acquire, Ordering::Relaxed, take_lowest);
         let index = before.ok()?.trailing_ones() as usize;
         let doorbell = Doorbell::new(doorbells.clone(), qp_id).at((index + 1) * size_of::<u64>());
         Some(Pusher {
             page: self.clone(),
             index,
-            buffer: self
-                .page
-                .at::<u64>(index * BUFFER_BYTES)
-                .expose_provenance(),
+            buffer: self.page.at::<u64>(index * BUFFER_BYTES).expose_provenance(),
             doorbell,
             start_key: DoorbellType::PushStart.key(qp_id) | doorbell_push_page(self.dpi),
             end_key: DoorbellType::PushEnd.key(qp_id) | doorbell_push_page(self.dpi),
@@ -94,8 +85,6 @@ impl Pusher {
 
 impl Drop for Pusher {
     fn drop(&mut self) {
-        self.page
-            .taken
-            .fetch_and(!(1 << self.index), Ordering::Release);
+        self.page.taken.fetch_and(!(1 << self.index), Ordering::Release);
     }
 }

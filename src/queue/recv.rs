@@ -33,21 +33,8 @@ impl EntryRing {
     /// # Safety
     /// The ring must have `size.bytes` zeroed bytes, outlive this, and have no other poster.
     pub unsafe fn new(ring: *mut Slot, size: RecvSize, key: u64, doorbell: Doorbell) -> Self {
-        let RecvSize {
-            entry_slots,
-            entries,
-            sges,
-            ..
-        } = size;
-        Self {
-            ring,
-            entry_slots,
-            entries,
-            sges,
-            index: 0,
-            key_and_epoch: key,
-            doorbell,
-        }
+        let RecvSize { entry_slots, entries, sges, .. } = size;
+        Self { ring, entry_slots, entries, sges, index: 0, key_and_epoch: key, doorbell }
     }
 
     #[inline(always)]
@@ -61,13 +48,7 @@ impl EntryRing {
     pub unsafe fn write(&mut self, tag: u32, list: &[Sge]) {
         let index = self.index;
         // SAFETY: the index is inside the ring, and a checked list fits an entry.
-        unsafe {
-            write_receive(
-                self.ring.add((index * self.entry_slots) as usize),
-                tag,
-                list,
-            )
-        };
+        unsafe { write_receive(self.ring.add((index * self.entry_slots) as usize), tag, list) };
         self.index = index + 1;
         if self.index == self.entries {
             std::hint::cold_path();
@@ -79,8 +60,7 @@ impl EntryRing {
     #[inline(always)]
     pub fn announce(&mut self) {
         barrier::wqes_before_doorbell();
-        self.doorbell
-            .ring(self.key_and_epoch | u64::from(self.index));
+        self.doorbell.ring(self.key_and_epoch | u64::from(self.index));
     }
 
     pub fn max_sges(&self) -> u32 {
@@ -102,11 +82,7 @@ impl<T: Held> RecvRing<T> {
     /// # Safety
     /// The owner must keep the ring mapped, and the shadow queue be shallower than the ring.
     pub unsafe fn new(owner: Arc<dyn Owner>, ring: EntryRing, shadow: Producer<T>) -> Self {
-        Self {
-            ring,
-            shadow,
-            owner,
-        }
+        Self { ring, shadow, owner }
     }
 
     pub fn max_sges(&self) -> u32 {
@@ -160,20 +136,14 @@ impl<T: Held> RecvRing<T> {
     #[cold]
     #[inline(never)]
     unsafe fn stage_carefully(&mut self, id: u64, list: &[Sge], held: T) -> Result<(), Refused<T>> {
-        let admitted = if self.shadow.window() > 0 {
-            Ok(())
-        } else {
-            self.owner.open_for_receives()
-        };
+        let admitted =
+            if self.shadow.window() > 0 { Ok(()) } else { self.owner.open_for_receives() };
         if let Err(error) = admitted.and(self.ring.check(list).map_err(|fault| fault.in_verb(VERB)))
         {
             return Err(Refused::new(error, held));
         }
         self.shadow.set_window(u32::MAX);
-        let full = Error::QueueFull {
-            verb: VERB,
-            depth: self.shadow.depth(),
-        };
+        let full = Error::QueueFull { verb: VERB, depth: self.shadow.depth() };
         // SAFETY: passed on to the caller.
         unsafe { self.stage_routinely(id, list, held) }.map_err(|held| Refused::new(full, held))
     }

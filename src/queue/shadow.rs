@@ -74,11 +74,7 @@ unsafe impl<T: Send> Send for View<T> {}
 
 impl<T> View<T> {
     fn new(shadow: Arc<Shadow<T>>) -> Self {
-        Self {
-            entries: shadow.entries.as_ptr(),
-            mask: shadow.entries.len() as u32 - 1,
-            shadow,
-        }
+        Self { entries: shadow.entries.as_ptr(), mask: shadow.entries.len() as u32 - 1, shadow }
     }
 
     #[inline(always)]
@@ -90,26 +86,10 @@ impl<T> View<T> {
 
 /// A shadow queue for `depth` requests, and its two ends.
 pub fn shadow<T: Held>(depth: u32) -> (Arc<Shadow<T>>, Producer<T>, Consumer<T>) {
-    let entries = (0..depth.next_power_of_two())
-        .map(|_| Entry::default())
-        .collect();
-    let shadow = Arc::new(Shadow {
-        posted: <_>::default(),
-        retired: <_>::default(),
-        entries,
-    });
-    let producer = Producer {
-        view: View::new(shadow.clone()),
-        next: 0,
-        stop: 0,
-        window: 0,
-        depth,
-    };
-    let consumer = Consumer {
-        view: View::new(shadow.clone()),
-        next: 0,
-        seen: 0,
-    };
+    let entries = (0..depth.next_power_of_two()).map(|_| Entry::default()).collect();
+    let shadow = Arc::new(Shadow { posted: <_>::default(), retired: <_>::default(), entries });
+    let producer = Producer { view: View::new(shadow.clone()), next: 0, stop: 0, window: 0, depth };
+    let consumer = Consumer { view: View::new(shadow.clone()), next: 0, seen: 0 };
     (shadow, producer, consumer)
 }
 
@@ -195,11 +175,7 @@ impl<T: Held> Producer<T> {
     /// Lets the consumer see every push so far.
     #[inline(always)]
     pub fn publish(&mut self) {
-        self.view
-            .shadow
-            .posted
-            .0
-            .store(self.next, Ordering::Release);
+        self.view.shadow.posted.0.store(self.next, Ordering::Release);
     }
 
     /// What was last pushed at `position`.
@@ -265,11 +241,7 @@ impl<T: Held> Consumer<T> {
         // SAFETY: the producer leaves an outstanding entry alone.
         let request = unsafe { (*entry.record.get(), std::mem::take(&mut *entry.held.get())) };
         self.next = position.wrapping_add(1);
-        self.view
-            .shadow
-            .retired
-            .0
-            .store(self.next, Ordering::Release);
+        self.view.shadow.retired.0.store(self.next, Ordering::Release);
         request
     }
 

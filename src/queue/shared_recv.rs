@@ -41,10 +41,7 @@ impl<T: Held> SharedRecvRing<T> {
         Self {
             ring,
             shadow: (1..=size.entries)
-                .map(|next_free| Entry {
-                    request: None,
-                    next_free,
-                })
+                .map(|next_free| Entry { request: None, next_free })
                 .collect(),
             first_free: 0,
             last_free: size.entries - 1,
@@ -77,14 +74,8 @@ impl<T: Held> SharedRecvRing<T> {
 
     #[cold]
     fn refusal(&self, list: &[Sge]) -> Error {
-        let full = Error::QueueFull {
-            verb: VERB,
-            depth: self.depth,
-        };
-        self.ring
-            .check(list)
-            .err()
-            .map_or(full, |fault| fault.in_verb(VERB))
+        let full = Error::QueueFull { verb: VERB, depth: self.depth };
+        self.ring.check(list).err().map_or(full, |fault| fault.in_verb(VERB))
     }
 
     /// As [`stage`](Self::stage), but it gives no reason for a refusal.
@@ -128,9 +119,7 @@ impl<T: Held> SharedRecvRing<T> {
 
     /// Retires every request, once the kernel has destroyed the SRQ.
     pub fn drain(&mut self) -> Vec<(u64, T)> {
-        (0..self.shadow.len() as u32)
-            .filter_map(|tag| self.retire(tag))
-            .collect()
+        (0..self.shadow.len() as u32).filter_map(|tag| self.retire(tag)).collect()
     }
 
     /// Sets the limit to arm for. Kernels before 6.12 leave the arming to the library.
@@ -141,10 +130,7 @@ impl<T: Held> SharedRecvRing<T> {
 
     #[cold]
     fn arm_if_above_limit(&mut self) {
-        if let Some(limit) = self
-            .pending_limit
-            .take_if(|limit| self.outstanding > *limit)
-        {
+        if let Some(limit) = self.pending_limit.take_if(|limit| self.outstanding > *limit) {
             let toggle = doorbell_toggle(self.toggle_page.as_ref().map_or(0, TogglePage::toggle));
             let key = DoorbellType::SharedReceiveArm.key(self.srq_id);
             self.ring.doorbell().ring(key | toggle | u64::from(limit));

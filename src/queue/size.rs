@@ -131,39 +131,21 @@ impl Sizer {
     }
 
     fn round(&self, entries: u32) -> u32 {
-        if self.capabilities.exact_depths {
-            entries
-        } else {
-            entries.next_power_of_two()
-        }
+        if self.capabilities.exact_depths { entries } else { entries.next_power_of_two() }
     }
 
     /// The kernel's rule for a ring that holds `depth` requests and keeps `spare` entries empty.
     fn entries(&self, depth: u32, spare: u32, max_depth: u32) -> u32 {
-        self.round(depth + spare)
-            .min(max_depth.saturating_add(spare))
+        self.round(depth + spare).min(max_depth.saturating_add(spare))
     }
 
     pub fn send(&self, qp_type: QpType, wanted: &QpCapacity) -> Result<SendSize> {
         const VERB: &str = "create_qp";
-        let Self {
-            capabilities,
-            limits,
-            ..
-        } = self;
-        let &QpCapacity {
-            send_depth,
-            inline_bytes,
-            ..
-        } = wanted;
+        let Self { capabilities, limits, .. } = self;
+        let &QpCapacity { send_depth, inline_bytes, .. } = wanted;
         within(VERB, "max_send_wr", send_depth, 0..=limits.queue_depth)?;
         within(VERB, "max_send_sge", wanted.send_sges, 0..=limits.sges)?;
-        within(
-            VERB,
-            "max_inline_data",
-            inline_bytes,
-            0..=limits.inline_bytes,
-        )?;
+        within(VERB, "max_inline_data", inline_bytes, 0..=limits.inline_bytes)?;
         let sges = wanted.send_sges.max(1);
         let spare = RESERVED_WQES + 1;
 
@@ -178,14 +160,8 @@ impl Sizer {
                 let most = (MAX_RING_ENTRIES - 1) / largest;
                 within(VERB, "max_send_wr at this WQE size", send_depth, 0..=most)?;
                 let wqes = self.round(send_depth + spare);
-                let slots = (wqes * largest)
-                    .next_multiple_of(SLOT_STEP)
-                    .min(MAX_RING_ENTRIES);
-                (
-                    slots,
-                    slots,
-                    send_depth.max((slots / largest).min(wqes) - spare),
-                )
+                let slots = (wqes * largest).next_multiple_of(SLOT_STEP).min(MAX_RING_ENTRIES);
+                (slots, slots, send_depth.max((slots / largest).min(wqes) - spare))
             }
         };
 
@@ -194,12 +170,7 @@ impl Sizer {
             (QpType::Rc, true, _) => {
                 let pinned = entries.next_power_of_two();
                 let variable = capabilities.wqe_mode == WqeMode::Variable;
-                (
-                    TableFormat::Msn {
-                        mask: (pinned >> u32::from(variable)) - 1,
-                    },
-                    pinned * 16,
-                )
+                (TableFormat::Msn { mask: (pinned >> u32::from(variable)) - 1 }, pinned * 16)
             }
             (QpType::Rc, false, Chip::P4) => (TableFormat::ShortPsn, entries * 8),
             (QpType::Rc, false, _) => (TableFormat::LongPsn, entries * 16),
@@ -217,37 +188,18 @@ impl Sizer {
     }
 
     pub fn recv(&self, wanted: &QpCapacity) -> Result<RecvSize> {
-        within(
-            "create_qp",
-            "max_recv_wr",
-            wanted.recv_depth,
-            0..=self.limits.queue_depth,
-        )?;
-        within(
-            "create_qp",
-            "max_recv_sge",
-            wanted.recv_sges,
-            0..=self.limits.sges,
-        )?;
+        within("create_qp", "max_recv_wr", wanted.recv_depth, 0..=self.limits.queue_depth)?;
+        within("create_qp", "max_recv_sge", wanted.recv_sges, 0..=self.limits.sges)?;
         // Even an empty receive has one SGE.
         let sges = wanted.recv_sges.max(1);
         let entries = self.entries(wanted.recv_depth, 1, self.kernel_max_wr);
         let (entry_slots, pinned_slots) = match self.capabilities.wqe_mode {
-            WqeMode::Static => (
-                STATIC_SLOTS,
-                STATIC_SLOTS.max(HEADER_SLOTS + self.kernel_max_sge),
-            ),
+            WqeMode::Static => (STATIC_SLOTS, STATIC_SLOTS.max(HEADER_SLOTS + self.kernel_max_sge)),
             WqeMode::Variable => (HEADER_SLOTS + sges, HEADER_SLOTS + sges),
         };
         let bytes = (entries * pinned_slots * SLOT_BYTES) as usize;
         let depth = (entries - 1).min(self.limits.queue_depth);
-        Ok(RecvSize {
-            entries,
-            entry_slots,
-            bytes,
-            depth,
-            sges,
-        })
+        Ok(RecvSize { entries, entry_slots, bytes, depth, sges })
     }
 
     pub fn shared_recv(&self, depth: u32, sges: u32) -> Result<RecvSize> {
@@ -272,12 +224,7 @@ impl Sizer {
         let request = (depth * 2).min(most);
         let entries = self.entries(request, 1, most);
         let release_every = (entries / 2).min(entries - depth);
-        Ok(CqSize {
-            request,
-            entries,
-            release_every,
-            depth: entries - release_every,
-        })
+        Ok(CqSize { request, entries, release_every, depth: entries - release_every })
     }
 }
 
@@ -288,20 +235,10 @@ mod tests {
 
     #[test]
     fn an_srq_maps_all_that_the_kernel_pins_for_firmware_with_more_sges() {
-        let reply = ContextReply {
-            cqe_size: 32,
-            ..Default::default()
-        };
-        let device = QueryDeviceReply {
-            max_srq_wr: 1000,
-            max_srq_sge: 13,
-            ..Default::default()
-        };
+        let reply = ContextReply { cqe_size: 32, ..Default::default() };
+        let device = QueryDeviceReply { max_srq_wr: 1000, max_srq_sge: 13, ..Default::default() };
         let sizer = Sizer::new(Capabilities::negotiate(&reply).unwrap(), &device);
         let size = sizer.shared_recv(255, 6).unwrap();
-        assert_eq!(
-            (size.entries, size.entry_slots, size.bytes),
-            (256, 8, 256 * 240)
-        );
+        assert_eq!((size.entries, size.entry_slots, size.bytes), (256, 8, 256 * 240));
     }
 }

@@ -48,10 +48,7 @@ impl Context {
         let capabilities = Capabilities::negotiate(&opened.driver)?;
         tracing::debug!(?capabilities, "opened a device");
         let shared_page = uverbs.map_page("open_device", driver::SHARED_PAGE, true)?;
-        let pacing = capabilities
-            .pacing
-            .then(|| Pacing::new(&uverbs))
-            .transpose()?;
+        let pacing = capabilities.pacing.then(|| Pacing::new(&uverbs)).transpose()?;
         let device = uverbs.query_device()?;
         let context = Self {
             sizer: Sizer::new(capabilities, &device),
@@ -88,18 +85,11 @@ impl Context {
         };
         // Push only saves time, and the adapter has few such pages: do without if need be.
         let push = (self.sizer.capabilities.push)
-            .then(|| {
-                self.uverbs
-                    .alloc_page("alloc_pd", alloc_page::TYPE_PUSH)
-                    .ok()
-            })
+            .then(|| self.uverbs.alloc_page("alloc_pd", alloc_page::TYPE_PUSH).ok())
             .flatten()
             .filter(|(_, dpi)| *dpi != 0)
             .map(|(page, dpi)| Arc::new(PushPage::new(page, dpi)));
-        Ok(Doorbells {
-            page: Arc::new(page),
-            push,
-        })
+        Ok(Doorbells { page: Arc::new(page), push })
     }
 
     /// The kernel gives a context its doorbell page with the first PD. A CQ made before that
@@ -118,9 +108,7 @@ impl Context {
         queue_id: u32,
     ) -> Result<Option<TogglePage>> {
         let has_one = comp_mask & driver::HAS_TOGGLE_PAGE != 0;
-        has_one
-            .then(|| self.uverbs.toggle_page(verb, queue_type, queue_id))
-            .transpose()
+        has_one.then(|| self.uverbs.toggle_page(verb, queue_type, queue_id)).transpose()
     }
 
     pub(super) fn next_qp_serial(&self) -> u32 {
@@ -130,10 +118,7 @@ impl Context {
     /// Returns the id by which WQEs name the address handle too.
     pub fn create_ah(&self, pd: &Object, attr: AhAttr) -> Result<(Object, u32)> {
         if attr.is_global == 0 {
-            return Err(Error::invalid(
-                "create_ah",
-                "RoCE needs a global route (is_global)",
-            ));
+            return Err(Error::invalid("create_ah", "RoCE needs a global route (is_global)"));
         }
         // The kernel leaves the id in the one shared page, so hold that until it is read.
         let shared_page = self.shared_page.lock();
@@ -145,10 +130,7 @@ impl Context {
     pub(super) fn check_owns(&self, verb: &'static str, what: &str, object: &Object) -> Result<()> {
         match Arc::ptr_eq(&self.uverbs, object.uverbs()) {
             true => Ok(()),
-            false => Err(Error::invalid(
-                verb,
-                format!("the {what} belongs to another context"),
-            )),
+            false => Err(Error::invalid(verb, format!("the {what} belongs to another context"))),
         }
     }
 }

@@ -58,11 +58,7 @@ impl<T: Held> Cq<T> {
             0..=context.completion_vectors.saturating_sub(1),
         )?;
         let doorbells = context.doorbells()?.page;
-        let pages = Pages::new(
-            VERB,
-            size.entries as usize * size_of::<Cqe>(),
-            wanted.allocator,
-        )?;
+        let pages = Pages::new(VERB, size.entries as usize * size_of::<Cqe>(), wanted.allocator)?;
         let request = CreateCq {
             user_handle: wanted.user_handle,
             cqe: size.request,
@@ -70,11 +66,8 @@ impl<T: Held> Cq<T> {
             comp_channel: wanted.channel.unwrap_or(-1),
             ..Default::default()
         };
-        let driver = CqRequest {
-            ring: pages.address(),
-            cq_handle: wanted.user_handle,
-            comp_mask: 0,
-        };
+        let driver =
+            CqRequest { ring: pages.address(), cq_handle: wanted.user_handle, comp_mask: 0 };
         // SAFETY: the backing keeps the pages until the CQ is destroyed.
         let (object, reply): (_, CqReply) = unsafe { context.uverbs.create_cq(&request, &driver) }?;
         let (id, start) = (reply.cq_id, pages.start());
@@ -83,12 +76,7 @@ impl<T: Held> Cq<T> {
         // SAFETY: the poller keeps the backing, and is the only consumer.
         let ring = unsafe { CqRing::new(start, size, id, Doorbell::new(doorbells.clone(), id)) };
         let poller = Poller::new(ring, backing.clone(), toggle_page, doorbells);
-        let cq = Self {
-            id,
-            mailbox: poller.mailbox().clone(),
-            backing,
-            seats: Mutex::default(),
-        };
+        let cq = Self { id, mailbox: poller.mailbox().clone(), backing, seats: Mutex::default() };
         Ok((Arc::new(cq), poller))
     }
 
@@ -110,19 +98,10 @@ impl<T> Seat<T> {
         let index = seats.vacated.pop().unwrap_or(seats.count);
         if index == Handle::SEATS {
             let (wanted, limit) = (u64::from(index) + 1, index.into());
-            return Err(Error::limit(
-                "create_qp",
-                "the number of queues on the CQ",
-                wanted,
-                limit,
-            ));
+            return Err(Error::limit("create_qp", "the number of queues on the CQ", wanted, limit));
         }
         seats.count = seats.count.max(index + 1);
-        Ok(Self {
-            cq: cq.clone(),
-            index,
-            kept: false,
-        })
+        Ok(Self { cq: cq.clone(), index, kept: false })
     }
 
     /// Never gives the seat back.

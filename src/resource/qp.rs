@@ -52,8 +52,7 @@ impl<T: Held> QpRequirements<'_, T> {
     fn check_context(&self, context: &Context) -> Result<()> {
         context.check_owns(VERB, "send CQ", self.send_cq.object())?;
         context.check_owns(VERB, "receive CQ", self.recv_cq.object())?;
-        self.srq
-            .map_or(Ok(()), |srq| context.check_owns(VERB, "SRQ", &srq.object))
+        self.srq.map_or(Ok(()), |srq| context.check_owns(VERB, "SRQ", &srq.object))
     }
 
     /// The depths go as they were asked for, since the kernel sizes the rings from them.
@@ -80,9 +79,7 @@ impl<T: Held> QpRequirements<'_, T> {
         self.check_context(context)?;
         let sizer = &context.sizer;
         let send_size = sizer.send(self.qp_type, &self.capacity)?;
-        let recv_size = self
-            .srq
-            .map_or(sizer.recv(&self.capacity), |_| Ok(RecvSize::default()))?;
+        let recv_size = self.srq.map_or(sizer.recv(&self.capacity), |_| Ok(RecvSize::default()))?;
         let Doorbells { page, push } = context.doorbells()?;
         let seats = [Seat::take(self.send_cq)?, Seat::take(self.recv_cq)?];
         let handle = Handle::new(seats[0].index, seats[1].index, context.next_qp_serial());
@@ -95,19 +92,12 @@ impl<T: Held> QpRequirements<'_, T> {
             send_ring: pages.address(),
             recv_ring: self.srq.map_or(pages.address() + recv_offset as u64, |_| 0),
             qp_handle: handle.0,
-            sq_slots: if send_size.mode == WqeMode::Variable {
-                send_size.slots
-            } else {
-                0
-            },
+            sq_slots: if send_size.mode == WqeMode::Variable { send_size.slots } else { 0 },
             ..Default::default()
         };
         // SAFETY: the QP frees the pages only after it is destroyed.
-        let (object, reply, QpReply { qp_id, .. }) = unsafe {
-            context
-                .uverbs
-                .create_qp(&self.command(&send_size, &recv_size), &driver)
-        }?;
+        let (object, reply, QpReply { qp_id, .. }) =
+            unsafe { context.uverbs.create_qp(&self.command(&send_size, &recv_size), &driver) }?;
 
         let (send_shadow, send_producer, send_consumer) = shadow(send_size.depth);
         let (recv_shadow, recv_producer, recv_consumer) = shadow(recv_size.depth);
@@ -124,10 +114,7 @@ impl<T: Held> QpRequirements<'_, T> {
             handle,
             object,
             control: <_>::default(),
-            memory: Some(DeviceMemory {
-                _rings: pages,
-                _shadows: [send_shadow, recv_shadow],
-            }),
+            memory: Some(DeviceMemory { _rings: pages, _shadows: [send_shadow, recv_shadow] }),
             seats,
             srq: self.srq.cloned(),
             pd: self.pd.clone(),
@@ -166,11 +153,7 @@ impl<T: Held> QpRequirements<'_, T> {
         unsafe {
             let entries = EntryRing::new(recv_ring.cast(), recv_size, key, doorbell());
             let recv = RecvRing::new(owner, entries, recv_producer);
-            Ok(NewQp {
-                qp,
-                send: SendRing::new(parts),
-                recv,
-            })
+            Ok(NewQp { qp, send: SendRing::new(parts), recv })
         }
     }
 }

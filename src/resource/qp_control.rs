@@ -36,16 +36,8 @@ pub(super) struct Control {
 
 impl Default for Control {
     fn default() -> Self {
-        let settings = SendSettings {
-            first_psn: 0,
-            mtu: Mtu::Bytes4096,
-            max_message: MAX_MESSAGE,
-        };
-        Self {
-            state: QpState::Reset,
-            settings,
-            was_reset: false,
-        }
+        let settings = SendSettings { first_psn: 0, mtu: Mtu::Bytes4096, max_message: MAX_MESSAGE };
+        Self { state: QpState::Reset, settings, was_reset: false }
     }
 }
 
@@ -66,30 +58,16 @@ impl<T: Held> Qp<T> {
     /// Its CQs: one if both queues share it, and else the send CQ first.
     pub fn cqs(&self) -> impl Iterator<Item = &Arc<Cq<T>>> {
         let [send, recv] = &self.seats;
-        [&send.cq, &recv.cq]
-            .into_iter()
-            .take(if Arc::ptr_eq(&send.cq, &recv.cq) {
-                1
-            } else {
-                2
-            })
+        [&send.cq, &recv.cq].into_iter().take(if Arc::ptr_eq(&send.cq, &recv.cq) { 1 } else { 2 })
     }
 
     /// After a move to RESET, the caller must rewind both queues and purge the CQs.
     pub fn modify(&self, request: &ExModifyQp) -> Result<()> {
         let mut control = self.control.lock();
-        let (attributes, mask) = (
-            &request.base,
-            QpMask::from_bits_retain(request.base.attr_mask),
-        );
+        let (attributes, mask) = (&request.base, QpMask::from_bits_retain(request.base.attr_mask));
         let mut to = control.state;
         if mask.contains(QpMask::STATE) {
-            within(
-                VERB,
-                "qp_state",
-                attributes.qp_state,
-                0..=QpState::Error as u32,
-            )?;
+            within(VERB, "qp_state", attributes.qp_state, 0..=QpState::Error as u32)?;
             to = QpState::from_kernel(attributes.qp_state).unwrap_or(to);
         }
         check_move(self.qp_type, control.state, to, mask)?;
@@ -107,27 +85,18 @@ impl<T: Held> Qp<T> {
         mask: QpMask,
     ) -> Result<SendSettings> {
         if mask.contains(QpMask::AV) && attributes.dest.is_global == 0 {
-            return Err(Error::invalid(
-                VERB,
-                "RoCE needs a global route (ah_attr.is_global)",
-            ));
+            return Err(Error::invalid(VERB, "RoCE needs a global route (ah_attr.is_global)"));
         }
         if mask.contains(QpMask::PATH_MTU) {
-            within(
-                VERB,
-                "path_mtu",
-                attributes.path_mtu,
-                1..=Mtu::Bytes4096 as u32,
-            )?;
+            within(VERB, "path_mtu", attributes.path_mtu, 1..=Mtu::Bytes4096 as u32)?;
             settings.mtu = Mtu::from_kernel(attributes.path_mtu).unwrap_or(settings.mtu);
         }
         if mask.contains(QpMask::SQ_PSN) {
             settings.first_psn = attributes.sq_psn & MAX_24_BITS;
             if self.qp_type == QpType::Ud {
                 let port = self.object.uverbs().query_port(PORT)?.base;
-                settings.max_message = Mtu::from_kernel(port.active_mtu)
-                    .unwrap_or(settings.mtu)
-                    .bytes();
+                settings.max_message =
+                    Mtu::from_kernel(port.active_mtu).unwrap_or(settings.mtu).bytes();
             }
         }
         Ok(settings)
@@ -143,14 +112,10 @@ impl<T: Held> Qp<T> {
 
     fn enter(&self, control: &mut Control, state: QpState) {
         if state == QpState::Error && control.state != QpState::Error {
-            self.cqs()
-                .for_each(|cq| cq.mailbox.send(Mail::Stopped(self.handle)));
+            self.cqs().for_each(|cq| cq.mailbox.send(Mail::Stopped(self.handle)));
         }
         if state == QpState::Reset && control.state != QpState::Reset {
-            *control = Control {
-                was_reset: true,
-                ..Control::default()
-            };
+            *control = Control { was_reset: true, ..Control::default() };
         }
         control.state = state;
     }
@@ -178,33 +143,21 @@ impl<T: Held> Qp<T> {
 
 /// A modification that sets the state alone.
 pub fn move_to(state: QpState) -> ExModifyQp {
-    let base = ModifyQp {
-        attr_mask: QpMask::STATE.bits(),
-        qp_state: state as u8,
-        ..<_>::default()
-    };
-    ExModifyQp {
-        base,
-        ..<_>::default()
-    }
+    let base =
+        ModifyQp { attr_mask: QpMask::STATE.bits(), qp_state: state as u8, ..<_>::default() };
+    ExModifyQp { base, ..<_>::default() }
 }
 
 impl<T: Held> Owner for Qp<T> {
     fn open_for_sends(&self) -> Result<SendSettings> {
         let control = self.control.lock();
         if self.qp_type == QpType::RawPacket {
-            return Err(Error::unsupported(
-                "post_send",
-                "a raw packet QP only receives",
-            ));
+            return Err(Error::unsupported("post_send", "a raw packet QP only receives"));
         }
         match control.state {
-            state @ (QpState::Reset | QpState::Init | QpState::ReadyToReceive) => {
-                Err(Error::invalid(
-                    "post_send",
-                    format!("the QP is in {state}, and sends need RTS"),
-                ))
-            }
+            state @ (QpState::Reset | QpState::Init | QpState::ReadyToReceive) => Err(
+                Error::invalid("post_send", format!("the QP is in {state}, and sends need RTS")),
+            ),
             _ => Ok(control.settings),
         }
     }
@@ -250,8 +203,7 @@ impl<T: Held> Drop for Qp<T> {
     fn drop(&mut self) {
         // The pollers own the other ends of the shadow queues, and free them when they read this.
         if self.object.destroy_before(self.memory.take()) {
-            self.cqs()
-                .for_each(|cq| cq.mailbox.send(Mail::Detach(self.handle)));
+            self.cqs().for_each(|cq| cq.mailbox.send(Mail::Detach(self.handle)));
         } else {
             // Its CQEs may still come, so its seats stay taken.
             self.seats.iter_mut().for_each(Seat::keep);

@@ -41,13 +41,7 @@ pub struct Srq<T> {
 
 impl<T: Held> Srq<T> {
     pub fn create(context: &Context, wanted: &SrqRequirements<'_>) -> Result<Arc<Self>> {
-        let &SrqRequirements {
-            pd,
-            depth,
-            sges,
-            user_handle,
-            allocator,
-        } = wanted;
+        let &SrqRequirements { pd, depth, sges, user_handle, allocator } = wanted;
         let size = context.sizer.shared_recv(depth, sges)?;
         let doorbells = context.doorbells()?.page;
         let pages = Pages::new(VERB, size.bytes, allocator)?;
@@ -58,53 +52,29 @@ impl<T: Held> Srq<T> {
             max_sge: size.sges,
             ..Default::default()
         };
-        let driver = SrqRequest {
-            ring: pages.address(),
-            srq_handle: user_handle,
-        };
+        let driver = SrqRequest { ring: pages.address(), srq_handle: user_handle };
         // SAFETY: the pages are freed only after the SRQ is destroyed.
         let (object, reply): (_, SrqReply) =
             unsafe { context.uverbs.create_srq(&request, &driver) }?;
         let id = reply.srq_id;
         let toggle_page = context.toggle_page(VERB, reply.comp_mask, toggle_page::TYPE_SRQ, id)?;
-        let (key, doorbell) = (
-            DoorbellType::SharedReceive.key(id),
-            Doorbell::new(doorbells, id),
-        );
+        let (key, doorbell) = (DoorbellType::SharedReceive.key(id), Doorbell::new(doorbells, id));
         // SAFETY: the pages are new, and posting needs the SRQ that owns them.
         let entries = unsafe { EntryRing::new(pages.start(), size, key, doorbell) };
-        let ring = Arc::new(SpinLock::new(SharedRecvRing::new(
-            entries,
-            size,
-            id,
-            toggle_page,
-        )));
-        Ok(Arc::new(Self {
-            ring,
-            size,
-            id,
-            object,
-            pd: pd.clone(),
-            pages: Some(pages),
-        }))
+        let ring = Arc::new(SpinLock::new(SharedRecvRing::new(entries, size, id, toggle_page)));
+        Ok(Arc::new(Self { ring, size, id, object, pd: pd.clone(), pages: Some(pages) }))
     }
 
     /// Asks for one event when fewer than `limit` receives are left. 0 asks for none.
     pub fn set_limit(&self, limit: u32) -> Result<()> {
         within("modify_srq", "srq_limit", limit, 0..=self.size.depth)?;
-        self.object
-            .uverbs()
-            .set_srq_limit(self.object.handle(), limit)?;
+        self.object.uverbs().set_srq_limit(self.object.handle(), limit)?;
         self.ring.lock().set_limit(limit);
         Ok(())
     }
 
     pub fn limit(&self) -> Result<u32> {
-        Ok(self
-            .object
-            .uverbs()
-            .query_srq(self.object.handle())?
-            .srq_limit)
+        Ok(self.object.uverbs().query_srq(self.object.handle())?.srq_limit)
     }
 
     /// Once the limit's event has come, the SRQ must not be armed again unasked.
@@ -126,7 +96,6 @@ impl<T: Held> Srq<T> {
 
 impl<T> Drop for Srq<T> {
     fn drop(&mut self) {
-        self.object
-            .destroy_before((self.pages.take(), self.ring.clone()));
+        self.object.destroy_before((self.pages.take(), self.ring.clone()));
     }
 }

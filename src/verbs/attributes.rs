@@ -82,10 +82,7 @@ impl QpAttributes {
         const VERB: &str = "modify_qp";
         let set = &self.0.base;
         if set.attr_mask & QpMask::STATE.bits() != 0 && set.qp_state == QpState::Reset as u8 {
-            return Err(Error::invalid(
-                VERB,
-                "a move to RESET returns buffers, so use `reset`",
-            ));
+            return Err(Error::invalid(VERB, "a move to RESET returns buffers, so use `reset`"));
         }
         let reads = limits.reads_in_flight.into();
         for (attribute, value, limit) in [

@@ -47,18 +47,8 @@ impl ProtectionDomain {
 
     /// As [`buffer`](Self::buffer), for many that share one registration.
     pub fn buffers(&self, count: usize, capacity: usize) -> Result<Vec<Buffer>> {
-        within(
-            "reg_mr",
-            "a buffer's capacity",
-            capacity as u64,
-            1..=MAX_MESSAGE,
-        )?;
-        within(
-            "reg_mr",
-            "the number of buffers",
-            count as u64,
-            1..=u32::MAX,
-        )?;
+        within("reg_mr", "a buffer's capacity", capacity as u64, 1..=MAX_MESSAGE)?;
+        within("reg_mr", "the number of buffers", count as u64, 1..=u32::MAX)?;
         let stride = capacity.next_multiple_of(ALIGNMENT);
         let (region, start) = self.allocate(count * stride, Access::LOCAL_WRITE)?;
         let (region, capacity) = (Arc::new(region), capacity as u32);
@@ -71,9 +61,7 @@ impl ProtectionDomain {
             next: None,
             _region: region.clone(),
         };
-        Ok((0..count)
-            .map(|index| Buffer(ManuallyDrop::new(Box::new(segment(index)))))
-            .collect())
+        Ok((0..count).map(|index| Buffer(ManuallyDrop::new(Box::new(segment(index))))).collect())
     }
 }
 
@@ -143,11 +131,7 @@ impl Buffer {
             Extent::Length => self.0.length,
             Extent::Capacity => self.0.capacity,
         };
-        Sge {
-            address: self.0.start.addr() as u64,
-            length,
-            lkey: self.0.lkey,
-        }
+        Sge { address: self.0.start.addr() as u64, length, lkey: self.0.lkey }
     }
 
     /// Offers `stage` a buffer that has no chain and is of the domain `pd`. If not taken, it comes back.
@@ -182,9 +166,7 @@ impl Buffer {
             return Err(Refused::new(error, self));
         }
         let mut list = [Sge::default(); MAX_SGES];
-        list.iter_mut()
-            .zip(self.segments())
-            .for_each(|(sge, buffer)| *sge = buffer.sge(extent));
+        list.iter_mut().zip(self.segments()).for_each(|(sge, buffer)| *sge = buffer.sge(extent));
         stage(&list[..count], Some(self))
             .map_err(|Refused { error, value }| Refused::new(error, value.expect("it was lent")))
     }
@@ -243,9 +225,7 @@ fn free(mut first: Box<Segment>) {
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let sizes = self
-            .segments()
-            .map(|buffer| format!("{}/{}", buffer.len(), buffer.capacity()));
+        let sizes = self.segments().map(|buffer| format!("{}/{}", buffer.len(), buffer.capacity()));
         write!(f, "Buffer({})", sizes.collect::<Vec<_>>().join(" + "))
     }
 }

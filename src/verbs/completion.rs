@@ -29,11 +29,7 @@ impl Completion {
         if let (Some(buffer), Opcode::Receive | Opcode::ReceiveWrite) =
             (&mut retired.held, retired.opcode)
         {
-            let length = if retired.opcode == Opcode::Receive {
-                retired.length
-            } else {
-                0
-            };
+            let length = if retired.opcode == Opcode::Receive { retired.length } else { 0 };
             // A length that the buffer cannot hold is the device's fault, but is not passed on.
             if !buffer.note_received(length) {
                 std::hint::cold_path();
@@ -59,11 +55,7 @@ impl Completion {
     /// The status as a result, for use with `?`.
     #[inline]
     pub fn check(&self) -> Result<(), Status> {
-        if self.0.status == Status::Success {
-            Ok(())
-        } else {
-            Err(self.0.status)
-        }
+        if self.0.status == Status::Success { Ok(()) } else { Err(self.0.status) }
     }
 
     /// The adapter's own status code. It is 0 for success, and where the library flushed.
@@ -99,28 +91,19 @@ impl Completion {
     /// The immediate that came with a message.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        self.0
-            .extras
-            .contains(Extras::IMMEDIATE)
-            .then_some(self.0.immediate_or_key)
+        self.0.extras.contains(Extras::IMMEDIATE).then_some(self.0.immediate_or_key)
     }
 
     /// The remote key that a message invalidated.
     #[inline]
     pub fn invalidated_rkey(&self) -> Option<u32> {
-        self.0
-            .extras
-            .contains(Extras::INVALIDATED)
-            .then_some(self.0.immediate_or_key)
+        self.0.extras.contains(Extras::INVALIDATED).then_some(self.0.immediate_or_key)
     }
 
     /// The number of the QP that sent a datagram.
     #[inline]
     pub fn source_qp(&self) -> Option<u32> {
-        self.0
-            .extras
-            .contains(Extras::GRH)
-            .then_some(self.0.source_qp)
+        self.0.extras.contains(Extras::GRH).then_some(self.0.source_qp)
     }
 
     /// Who sent a datagram, if the first buffer has its whole GRH.

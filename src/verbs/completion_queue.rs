@@ -40,10 +40,7 @@ impl Context {
     pub fn create_channel(&self) -> Result<CompletionChannel> {
         let fd = self.resources().uverbs.create_comp_channel()?;
         let file = EventFile::new(fd).map_err(Error::kernel("create_comp_channel"))?;
-        Ok(CompletionChannel {
-            file: Arc::new(file),
-            context: self.clone(),
-        })
+        Ok(CompletionChannel { file: Arc::new(file), context: self.clone() })
     }
 
     /// How many interrupt vectors there are to spread CQs over.
@@ -67,10 +64,8 @@ impl CompletionChannel {
     /// A time-out of zero never blocks.
     pub fn next_event(&self, timeout: Duration) -> Result<Option<u32>> {
         let deadline = Deadline::after(timeout);
-        while let Some(CompletionEvent { user_handle }) = self
-            .file
-            .next(deadline)
-            .map_err(Error::kernel("get_cq_event"))?
+        while let Some(CompletionEvent { user_handle }) =
+            self.file.next(deadline).map_err(Error::kernel("get_cq_event"))?
         {
             if let Some(cq) = self.context.async_events().subject(user_handle) {
                 return Ok(Some(cq.number()));
@@ -95,21 +90,10 @@ impl CompletionQueue {
     ) -> Result<Self> {
         let user_handle = context.async_events().new_handle();
         let fd = channel.as_ref().map(|channel| channel.as_fd().as_raw_fd());
-        let wanted = CqRequirements {
-            depth,
-            channel: fd,
-            vector,
-            user_handle,
-            allocator: None,
-        };
+        let wanted = CqRequirements { depth, channel: fd, vector, user_handle, allocator: None };
         let (cq, poller) = Cq::create(context.resources(), &wanted)?;
         context.async_events().watch(user_handle, &cq);
-        Ok(Self {
-            poller,
-            cq,
-            channel,
-            context: context.clone(),
-        })
+        Ok(Self { poller, cq, channel, context: context.clone() })
     }
 
     /// The number by which events name it.
@@ -132,10 +116,7 @@ impl CompletionQueue {
     /// Each request that is signalled, fails or has a buffer gives one, in order within its queue.
     /// An error means that the adapter wrote a CQE that makes no sense; polling can go on.
     #[inline(always)]
-    #[expect(
-        clippy::redundant_closure,
-        reason = "only a closure can be made to inline"
-    )]
+    #[expect(clippy::redundant_closure, reason = "only a closure can be made to inline")]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         if self.poller.ring_comes_first()
             && let Some(completion) = self.poller.poll_routinely(
@@ -205,8 +186,6 @@ impl fmt::Debug for CompletionQueue {
 
 impl fmt::Debug for CompletionChannel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("CompletionChannel")
-            .field(&self.as_fd())
-            .finish()
+        f.debug_tuple("CompletionChannel").field(&self.as_fd()).finish()
     }
 }

@@ -35,11 +35,7 @@ pub struct Port {
 impl Context {
     pub(super) fn open(sysfs: SysfsDevice) -> Result<Self> {
         let (resources, async_fd) = context::Context::open(sysfs.open()?)?;
-        Ok(Self(Arc::new(Shared {
-            resources,
-            events: AsyncEvents::new(async_fd)?,
-            sysfs,
-        })))
+        Ok(Self(Arc::new(Shared { resources, events: AsyncEvents::new(async_fd)?, sysfs })))
     }
 
     pub(crate) fn resources(&self) -> &context::Context {
@@ -81,15 +77,9 @@ impl Context {
         const ACTIVE: u8 = 4;
         let port = self.resources().uverbs.query_port(PORT)?.base;
         let mtu = Mtu::from_kernel(port.active_mtu).ok_or_else(|| {
-            Error::device(
-                "query_port",
-                format!("MTU code {} is unknown", port.active_mtu),
-            )
+            Error::device("query_port", format!("MTU code {} is unknown", port.active_mtu))
         })?;
-        Ok(Port {
-            active: port.state == ACTIVE,
-            mtu,
-        })
+        Ok(Port { active: port.state == ACTIVE, mtu })
     }
 
     /// The entries of the port's GID table that are in use.
@@ -102,14 +92,12 @@ impl Context {
     /// addresses only if there is no other.
     pub fn routable_gid(&self) -> Result<GidEntry> {
         let candidates = self.gids()?.into_iter().filter(|entry| entry.roce_v2);
-        candidates
-            .min_by_key(|entry| reach(entry.gid))
-            .ok_or_else(|| {
-                Error::invalid(
-                    "query_gid",
-                    "the port has no RoCE v2 GID; give its interface an address",
-                )
-            })
+        candidates.min_by_key(|entry| reach(entry.gid)).ok_or_else(|| {
+            Error::invalid(
+                "query_gid",
+                "the port has no RoCE v2 GID; give its interface an address",
+            )
+        })
     }
 }
 

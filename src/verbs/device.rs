@@ -22,11 +22,7 @@ impl Device {
 
     #[doc(hidden)]
     pub fn list_on(host: Arc<dyn Host>) -> Result<Vec<Self>> {
-        Ok(devices(&host)?
-            .into_iter()
-            .filter(SysfsDevice::is_bnxt_re)
-            .map(Self)
-            .collect())
+        Ok(devices(&host)?.into_iter().filter(SysfsDevice::is_bnxt_re).map(Self).collect())
     }
 
     #[doc(hidden)]

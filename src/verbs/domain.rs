@@ -18,10 +18,7 @@ impl Context {
     /// Makes a protection domain.
     pub fn alloc_pd(&self) -> Result<ProtectionDomain> {
         let object = Arc::new(self.resources().alloc_pd()?);
-        Ok(ProtectionDomain {
-            object,
-            context: self.clone(),
-        })
+        Ok(ProtectionDomain { object, context: self.clone() })
     }
 }
 
@@ -40,8 +37,6 @@ impl ProtectionDomain {
 
 impl fmt::Debug for ProtectionDomain {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ProtectionDomain")
-            .field(&self.object.handle())
-            .finish()
+        f.debug_tuple("ProtectionDomain").field(&self.object.handle()).finish()
     }
 }

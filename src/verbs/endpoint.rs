@@ -69,23 +69,14 @@ impl Endpoint {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let bad = |reason: String| Error::invalid("read_endpoint", reason);
         let encoded = Encoded::read_from_bytes(bytes).map_err(|_| {
-            bad(format!(
-                "an endpoint has {} bytes, not {}",
-                Self::BYTES,
-                bytes.len()
-            ))
+            bad(format!("an endpoint has {} bytes, not {}", Self::BYTES, bytes.len()))
         })?;
         if encoded.version != Self::VERSION {
-            return Err(bad(format!(
-                "format version {} is unknown; 1 is known",
-                encoded.version
-            )));
+            return Err(bad(format!("format version {} is unknown; 1 is known", encoded.version)));
         }
         let (qp_number, psn) = (encoded.qp_number.get(), encoded.psn.get());
         if qp_number.max(psn) > MAX_24_BITS {
-            return Err(bad(format!(
-                "QP number {qp_number:#x} or PSN {psn:#x} has over 24 bits"
-            )));
+            return Err(bad(format!("QP number {qp_number:#x} or PSN {psn:#x} has over 24 bits")));
         }
         let mtu = Mtu::from_kernel(encoded.mtu)
             .ok_or_else(|| bad(format!("MTU code {} is not 1 to 5", encoded.mtu)))?;
@@ -107,11 +98,7 @@ impl<K: Transport> QueuePair<K> {
         let init = QpAttributes::new().state(QpState::Init).port();
         let mut access = Access::all();
         access.set(Access::REMOTE_ATOMIC, self.pd().context().limits().atomics);
-        self.modify(&if K::TYPE == QpType::Rc {
-            init.access(access)
-        } else {
-            init.qkey(0)
-        })
+        self.modify(&if K::TYPE == QpType::Rc { init.access(access) } else { init.qkey(0) })
     }
 
     /// This QP as peers see it, on the [routable GID](crate::Context::routable_gid).
@@ -139,23 +126,13 @@ impl QueuePair<Rc> {
     /// other settings use [`modify`](Self::modify).
     pub fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()> {
         if local.qp_number != self.number() {
-            let reason = format!(
-                "`local` is of QP {}, not {}",
-                local.qp_number,
-                self.number()
-            );
+            let reason = format!("`local` is of QP {}, not {}", local.qp_number, self.number());
             return Err(Error::invalid("connect", reason));
         }
         let gids = self.pd().context().gids()?;
-        let source = gids
-            .iter()
-            .find(|it| it.roce_v2 && it.gid == local.gid)
-            .ok_or_else(|| {
-                Error::invalid(
-                    "connect",
-                    format!("{} is no RoCE v2 GID of the port", local.gid),
-                )
-            })?;
+        let source = gids.iter().find(|it| it.roce_v2 && it.gid == local.gid).ok_or_else(|| {
+            Error::invalid("connect", format!("{} is no RoCE v2 GID of the port", local.gid))
+        })?;
         let to_receive = QpAttributes::new()
             .state(QpState::ReadyToReceive)
             .route(&Route::new(peer.gid, source.index))
@@ -180,15 +157,7 @@ impl QueuePair<Rc> {
 impl QueuePair<Ud> {
     /// Moves it from INIT to RTS, to take datagrams that carry `qkey`.
     pub fn activate(&self, qkey: u32) -> Result<()> {
-        self.modify(
-            &QpAttributes::new()
-                .state(QpState::ReadyToReceive)
-                .qkey(qkey),
-        )?;
-        self.modify(
-            &QpAttributes::new()
-                .state(QpState::ReadyToSend)
-                .send_psn(self.first_psn()),
-        )
+        self.modify(&QpAttributes::new().state(QpState::ReadyToReceive).qkey(qkey))?;
+        self.modify(&QpAttributes::new().state(QpState::ReadyToSend).send_psn(self.first_psn()))
     }
 }

@@ -100,10 +100,7 @@ struct Subjects {
 impl AsyncEvents {
     pub(super) fn new(fd: OwnedFd) -> Result<Self> {
         let file = EventFile::new(fd).map_err(Error::kernel("open_device"))?;
-        Ok(Self {
-            file,
-            subjects: Mutex::default(),
-        })
+        Ok(Self { file, subjects: Mutex::default() })
     }
 
     /// A handle for the kernel to put in a new object's events. It is never used again.
@@ -131,11 +128,7 @@ impl AsyncEvents {
     /// The next event, or `None` if none comes in time. A time-out of zero never blocks.
     pub fn next(&self, timeout: Duration) -> Result<Option<AsyncEvent>> {
         let deadline = Deadline::after(timeout);
-        while let Some(raw) = self
-            .file
-            .next(deadline)
-            .map_err(Error::kernel("get_async_event"))?
-        {
+        while let Some(raw) = self.file.next(deadline).map_err(Error::kernel("get_async_event"))? {
             if let Some(event) = self.interpret(raw) {
                 return Ok(Some(event));
             }
@@ -159,9 +152,7 @@ impl AsyncEvents {
             event::GID_CHANGE => return Some(AsyncEvent::GidChange),
             event::DEVICE_FATAL => {
                 let all: Vec<_> = self.subjects.lock().by_handle.values().cloned().collect();
-                all.iter()
-                    .filter_map(Weak::upgrade)
-                    .for_each(|it| it.notice(raw.event_type));
+                all.iter().filter_map(Weak::upgrade).for_each(|it| it.notice(raw.event_type));
                 return Some(AsyncEvent::DeviceFatal);
             }
             other => return Some(AsyncEvent::Other(other)),

@@ -29,11 +29,7 @@ impl ProtectionDomain {
     /// Allocates `length` zeroed bytes that peers may use as `access` says.
     pub fn expose(&self, length: usize, access: Access) -> Result<ExposedMemory> {
         let (region, start) = self.allocate(length, access)?;
-        Ok(ExposedMemory {
-            start: start.cast(),
-            length,
-            region,
-        })
+        Ok(ExposedMemory { start: start.cast(), length, region })
     }
 }
 
@@ -86,22 +82,13 @@ impl ExposedMemory {
     ) -> Result<()> {
         let end = offset.saturating_add(length);
         if end > self.length {
-            return Err(Error::limit(
-                verb,
-                "the range's end",
-                end as u64,
-                self.length as u64,
-            ));
+            return Err(Error::limit(verb, "the range's end", end as u64, self.length as u64));
         }
         let mut at = offset;
         while at < end {
             let (skip, done) = (at % WORD, at - offset);
             let count = (WORD - skip).min(end - at);
-            visit(
-                &self.words()[at / WORD],
-                skip..skip + count,
-                done..done + count,
-            );
+            visit(&self.words()[at / WORD], skip..skip + count, done..done + count);
             at += count;
         }
         Ok(())
@@ -109,8 +96,6 @@ impl ExposedMemory {
 
     /// Takes the peers' access away and frees the memory, as dropping does, but reports failure.
     pub fn close(self) -> Result<(), Refused<Self>> {
-        self.region
-            .revoke()
-            .map_err(|error| Refused::new(error, self))
+        self.region.revoke().map_err(|error| Refused::new(error, self))
     }
 }

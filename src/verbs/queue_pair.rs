@@ -36,12 +36,7 @@ impl QpConfig {
             recv_sges: 1,
             inline_bytes: 64,
         };
-        Self {
-            send_cq: cq.cq.clone(),
-            recv_cq: cq.cq.clone(),
-            srq: None,
-            capacity,
-        }
+        Self { send_cq: cq.cq.clone(), recv_cq: cq.cq.clone(), srq: None, capacity }
     }
 
     /// Completes receives on another CQ.
@@ -108,18 +103,8 @@ impl ProtectionDomain {
         events.watch(user_handle, &qp);
         let psn_seed = RandomState::new().hash_one(qp.number) as u32;
         let pair = QueuePair {
-            recv: RecvQueue {
-                ring: recv,
-                qp: qp.clone(),
-                pd: self.identity(),
-            },
-            send: SendQueue {
-                ring: send,
-                qp,
-                pd: self.clone(),
-                psn_seed,
-                transport: PhantomData,
-            },
+            recv: RecvQueue { ring: recv, qp: qp.clone(), pd: self.identity() },
+            send: SendQueue { ring: send, qp, pd: self.clone(), psn_seed, transport: PhantomData },
         };
         pair.init()?;
         Ok(pair)
@@ -184,34 +169,22 @@ impl<K: Transport> QueuePair<K> {
         cqs: impl IntoIterator<Item = &'a mut CompletionQueue>,
     ) -> Result<Vec<Completion>, Refused<Self>> {
         let mut cqs: Vec<_> = cqs.into_iter().collect();
-        if let Err(error) = self
-            .check_parts("close", &cqs)
-            .and_then(|()| self.qp().object.destroy())
+        if let Err(error) =
+            self.check_parts("close", &cqs).and_then(|()| self.qp().object.destroy())
         {
             return Err(Refused::new(error, self));
         }
         let outstanding = self.reclaim(&mut cqs);
-        cqs.iter_mut()
-            .for_each(|cq| cq.poller.detach(self.qp().handle));
+        cqs.iter_mut().for_each(|cq| cq.poller.detach(self.qp().handle));
         Ok(outstanding)
     }
 
     fn check_parts(&self, verb: &'static str, cqs: &[&mut CompletionQueue]) -> Result<()> {
         if !Arc::ptr_eq(&self.send.qp, &self.recv.qp) {
-            return Err(Error::invalid(
-                verb,
-                "the send and receive queues are of different QPs",
-            ));
+            return Err(Error::invalid(verb, "the send and receive queues are of different QPs"));
         }
-        match self
-            .qp()
-            .cqs()
-            .find(|own| !cqs.iter().any(|given| Arc::ptr_eq(own, &given.cq)))
-        {
-            Some(own) => Err(Error::invalid(
-                verb,
-                format!("the QP's CQ {} was not given", own.id),
-            )),
+        match self.qp().cqs().find(|own| !cqs.iter().any(|given| Arc::ptr_eq(own, &given.cq))) {
+            Some(own) => Err(Error::invalid(verb, format!("the QP's CQ {} was not given", own.id))),
             None => Ok(()),
         }
     }
@@ -232,8 +205,6 @@ impl<K: Transport> QueuePair<K> {
 
 impl std::fmt::Debug for QpConfig {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("QpConfig")
-            .field("capacity", &self.capacity)
-            .finish_non_exhaustive()
+        f.debug_struct("QpConfig").field("capacity", &self.capacity).finish_non_exhaustive()
     }
 }

@@ -87,19 +87,11 @@ impl ProtectionDomain {
     pub fn create_srq(&self, depth: u32, sges: u32) -> Result<SharedRecvQueue> {
         let events = self.context().async_events();
         let user_handle = events.new_handle();
-        let wanted = SrqRequirements {
-            pd: &self.object,
-            depth,
-            sges,
-            user_handle,
-            allocator: None,
-        };
+        let wanted =
+            SrqRequirements { pd: &self.object, depth, sges, user_handle, allocator: None };
         let srq = Srq::create(self.context().resources(), &wanted)?;
         events.watch(user_handle, &srq);
-        Ok(SharedRecvQueue {
-            srq,
-            pd: self.clone(),
-        })
+        Ok(SharedRecvQueue { srq, pd: self.clone() })
     }
 }
 
@@ -174,11 +166,7 @@ impl SharedRecvQueue {
             return Err(Refused::new(error, self));
         }
         let left = self.srq.ring.lock().drain();
-        Ok(left
-            .into_iter()
-            .map(Retired::never_received)
-            .map(Completion::new)
-            .collect())
+        Ok(left.into_iter().map(Retired::never_received).map(Completion::new).collect())
     }
 }
 

@@ -58,17 +58,9 @@ impl ProtectionDomain {
         address: u64,
         access: Access,
     ) -> Result<MemoryRegion> {
-        let range = DmaBuf {
-            fd,
-            offset,
-            length,
-            iova: address,
-        };
+        let range = DmaBuf { fd, offset, length, iova: address };
         let (uverbs, access) = (self.object.uverbs(), completed(access).bits());
-        Ok(self.region(
-            uverbs.reg_dmabuf_mr(self.object.handle(), &range, access)?,
-            address,
-        ))
+        Ok(self.region(uverbs.reg_dmabuf_mr(self.object.handle(), &range, access)?, address))
     }
 
     /// Allocates zeroed memory that lives as long as its registration, and returns its start.
@@ -87,13 +79,7 @@ impl ProtectionDomain {
     }
 
     fn region(&self, (object, keys): (Object, RegMrReply), address: u64) -> MemoryRegion {
-        MemoryRegion {
-            object,
-            keys,
-            address,
-            pages: None,
-            _pd: self.clone(),
-        }
+        MemoryRegion { object, keys, address, pages: None, _pd: self.clone() }
     }
 }
 
@@ -114,10 +100,7 @@ impl MemoryRegion {
 
     /// What a peer needs to reach the region's first byte.
     pub fn remote(&self) -> Remote {
-        Remote {
-            address: self.address,
-            rkey: self.keys.rkey,
-        }
+        Remote { address: self.address, rkey: self.keys.rkey }
     }
 
     /// Deregisters it. Once this succeeds, neither the adapter nor a peer can reach the memory.

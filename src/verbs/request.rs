@@ -68,11 +68,7 @@ impl<K, D> Request<K, D> {
     #[inline(always)]
     fn new(operation: Operation, data: D) -> Self {
         Self {
-            head: Head {
-                id: 0,
-                operation,
-                flags: wqe_flag::SIGNAL,
-            },
+            head: Head { id: 0, operation, flags: wqe_flag::SIGNAL },
             data,
             transport: PhantomData,
         }
@@ -177,9 +173,6 @@ impl<D> Request<Ud, D> {
         qkey: u32,
         immediate: u32,
     ) -> Self {
-        Self::new(
-            Operation::send_with_immediate(immediate).addressed(to.id, qp_number, qkey),
-            data,
-        )
+        Self::new(Operation::send_with_immediate(immediate).addressed(to.id, qp_number, qkey), data)
     }
 }

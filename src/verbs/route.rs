@@ -79,13 +79,10 @@ impl Context {
         let source = (self.gids()?.into_iter())
             .filter(|entry| entry.roce_v2 && is_ipv4(entry.gid) == is_ipv4(destination))
             .min_by_key(|entry| entry.gid.to_bits() ^ destination.to_bits());
-        source
-            .map(|source| Route::new(destination, source.index))
-            .ok_or_else(|| {
-                let reason =
-                    format!("the port has no RoCE v2 GID of the IP version of {destination}");
-                Error::invalid("query_gid", reason)
-            })
+        source.map(|source| Route::new(destination, source.index)).ok_or_else(|| {
+            let reason = format!("the port has no RoCE v2 GID of the IP version of {destination}");
+            Error::invalid("query_gid", reason)
+        })
     }
 }
 
@@ -102,11 +99,7 @@ impl ProtectionDomain {
         route.check("create_ah")?;
         let attr = AhAttr::from(route.to_kernel());
         let (object, id) = self.context().resources().create_ah(&self.object, attr)?;
-        Ok(AddressHandle {
-            id,
-            _object: object,
-            _pd: self.clone(),
-        })
+        Ok(AddressHandle { id, _object: object, _pd: self.clone() })
     }
 }
 

@@ -44,9 +44,7 @@ impl<K> SendQueue<K> {
     /// polling always makes room.
     #[inline(always)]
     pub fn post<D: Data>(&mut self, request: Request<K, D>) -> Result<(), Refused<D>> {
-        request
-            .data
-            .stage(request.head, &mut self.ring, self.pd.identity())?;
+        request.data.stage(request.head, &mut self.ring, self.pd.identity())?;
         if D::INLINE {
             self.ring.commit()
         } else {
@@ -72,10 +70,7 @@ impl<K> SendQueue<K> {
     /// Starts a batch of requests that share one doorbell.
     #[inline(always)]
     pub fn batch(&mut self) -> Batch<'_, K> {
-        Batch {
-            start: self.ring.mark(),
-            queue: self,
-        }
+        Batch { start: self.ring.mark(), queue: self }
     }
 }
 
@@ -92,9 +87,7 @@ impl<K> Batch<'_, K> {
     /// Adds a request, as [`SendQueue::post`] would. After a refusal the batch is as it was.
     #[inline(always)]
     pub fn add<D: Data>(&mut self, request: Request<K, D>) -> Result<(), Refused<D>> {
-        request
-            .data
-            .stage(request.head, &mut self.queue.ring, self.queue.pd.identity())
+        request.data.stage(request.head, &mut self.queue.ring, self.queue.pd.identity())
     }
 
     /// Adds a request on memory that the caller manages.
@@ -118,12 +111,7 @@ impl<K> Batch<'_, K> {
 
     /// Takes the requests back, and returns their buffers in order.
     pub fn abort(self) -> Vec<Buffer> {
-        self.queue
-            .ring
-            .roll_back(&self.start)
-            .into_iter()
-            .flatten()
-            .collect()
+        self.queue.ring.roll_back(&self.start).into_iter().flatten().collect()
     }
 }
 
@@ -175,9 +163,7 @@ impl Stage for &[u8] {
 impl<const N: usize> Stage for &[u8; N] {
     #[inline(always)]
     fn stage(self, head: Head, ring: &mut SendRing<Loan>, pd: usize) -> Result<(), Refused<Self>> {
-        self.as_slice()
-            .stage(head, ring, pd)
-            .map_err(|refused| refused.with(self))
+        self.as_slice().stage(head, ring, pd).map_err(|refused| refused.with(self))
     }
 }
 

@@ -17,10 +17,7 @@ impl Remote {
     #[must_use]
     #[inline]
     pub fn offset(self, bytes: u64) -> Self {
-        Self {
-            address: self.address.wrapping_add(bytes),
-            ..self
-        }
+        Self { address: self.address.wrapping_add(bytes), ..self }
     }
 }
 
@@ -42,14 +39,7 @@ pub struct Operation {
 impl Operation {
     #[inline(always)]
     fn new(wqe_type: u8, opcode: Opcode, key: u32, [first, second]: Slot) -> Self {
-        Self {
-            wqe_type,
-            opcode,
-            key,
-            extent: 0,
-            first,
-            second,
-        }
+        Self { wqe_type, opcode, key, extent: 0, first, second }
     }
 
     #[inline(always)]
@@ -69,65 +59,37 @@ impl Operation {
 
     #[inline(always)]
     pub fn write(to: Remote) -> Self {
-        Self::new(
-            wqe_type::WRITE,
-            Opcode::Write,
-            0,
-            [to.address, to.rkey.into()],
-        )
+        Self::new(wqe_type::WRITE, Opcode::Write, 0, [to.address, to.rkey.into()])
     }
 
     #[inline(always)]
     pub fn write_with_immediate(to: Remote, immediate: u32) -> Self {
-        Self {
-            wqe_type: wqe_type::WRITE_IMMEDIATE,
-            key: immediate,
-            ..Self::write(to)
-        }
+        Self { wqe_type: wqe_type::WRITE_IMMEDIATE, key: immediate, ..Self::write(to) }
     }
 
     #[inline(always)]
     pub fn read(from: Remote) -> Self {
-        Self::new(
-            wqe_type::READ,
-            Opcode::Read,
-            0,
-            [from.address, from.rkey.into()],
-        )
+        Self::new(wqe_type::READ, Opcode::Read, 0, [from.address, from.rkey.into()])
     }
 
     #[inline(always)]
     pub fn compare_swap(at: Remote, compare: u64, swap: u64) -> Self {
-        let atomic = Self::new(
-            wqe_type::COMPARE_SWAP,
-            Opcode::CompareSwap,
-            at.rkey,
-            [swap, compare],
-        );
-        Self {
-            extent: at.address,
-            ..atomic
-        }
+        let atomic =
+            Self::new(wqe_type::COMPARE_SWAP, Opcode::CompareSwap, at.rkey, [swap, compare]);
+        Self { extent: at.address, ..atomic }
     }
 
     #[inline(always)]
     pub fn fetch_add(at: Remote, addend: u64) -> Self {
         let atomic = Self::new(wqe_type::FETCH_ADD, Opcode::FetchAdd, at.rkey, [addend, 0]);
-        Self {
-            extent: at.address,
-            ..atomic
-        }
+        Self { extent: at.address, ..atomic }
     }
 
     /// Makes a datagram of a send.
     #[inline(always)]
     pub fn addressed(self, ah_id: u32, qp_number: u32, qkey: u32) -> Self {
         let destination = u64::from(qp_number & MAX_24_BITS) | u64::from(ah_id & MAX_20_BITS) << 32;
-        Self {
-            extent: u64::from(qkey) << 32,
-            first: destination,
-            ..self
-        }
+        Self { extent: u64::from(qkey) << 32, first: destination, ..self }
     }
 
     #[inline(always)]
@@ -151,11 +113,7 @@ impl Operation {
         WqeHeader {
             control: WqeHeader::control(self.wqe_type, flags, slots),
             key: self.key,
-            extent: if self.is_atomic() {
-                self.extent
-            } else {
-                self.extent | u64::from(length)
-            },
+            extent: if self.is_atomic() { self.extent } else { self.extent | u64::from(length) },
             operands: [self.first, self.second],
         }
     }

@@ -19,35 +19,21 @@ pub struct Sge {
 /// What is wrong with a request. Unlike an [`Error`], it costs nothing to make and drop.
 #[derive(Clone, Copy)]
 pub enum Fault {
-    Limit {
-        attribute: &'static str,
-        value: u64,
-        limit: u32,
-    },
+    Limit { attribute: &'static str, value: u64, limit: u32 },
     Invalid(&'static str),
 }
 
 impl Fault {
     #[inline(always)]
     pub fn unless_at_most(attribute: &'static str, value: u64, limit: u32) -> Result<(), Self> {
-        if value <= limit.into() {
-            Ok(())
-        } else {
-            Err(Self::Limit {
-                attribute,
-                value,
-                limit,
-            })
-        }
+        if value <= limit.into() { Ok(()) } else { Err(Self::Limit { attribute, value, limit }) }
     }
 
     pub fn in_verb(self, verb: &'static str) -> Error {
         match self {
-            Self::Limit {
-                attribute,
-                value,
-                limit,
-            } => Error::limit(verb, attribute, value, limit.into()),
+            Self::Limit { attribute, value, limit } => {
+                Error::limit(verb, attribute, value, limit.into())
+            }
             Self::Invalid(reason) => Error::invalid(verb, reason),
         }
     }
@@ -84,31 +70,14 @@ unsafe impl Payload for [Sge] {
     #[inline(always)]
     fn measure(&self, limits: PayloadLimits) -> Result<(u32, u64), Fault> {
         check_sge_count(self.len(), limits.sges)?;
-        Ok((
-            self.len() as u32,
-            self.iter().map(|sge| u64::from(sge.length)).sum(),
-        ))
+        Ok((self.len() as u32, self.iter().map(|sge| u64::from(sge.length)).sum()))
     }
 
     #[inline(always)]
     unsafe fn write(&self, to: *mut Slot) {
-        for (
-            i,
-            &Sge {
-                address,
-                length,
-                lkey,
-            },
-        ) in self.iter().enumerate()
-        {
+        for (i, &Sge { address, length, lkey }) in self.iter().enumerate() {
             // SAFETY: the caller has room for every entry.
-            unsafe {
-                to.add(i).cast::<WqeSge>().write(WqeSge {
-                    address,
-                    lkey,
-                    length,
-                })
-            };
+            unsafe { to.add(i).cast::<WqeSge>().write(WqeSge { address, lkey, length }) };
         }
     }
 }
@@ -171,10 +140,8 @@ unsafe impl<P: Piece> Payload for Inline<'_, P> {
 
     #[inline(always)]
     fn measure(&self, limits: PayloadLimits) -> Result<(u32, u64), Fault> {
-        let length = self
-            .0
-            .iter()
-            .fold(0u64, |sum, piece| sum.saturating_add(piece.length() as u64));
+        let length =
+            self.0.iter().fold(0u64, |sum, piece| sum.saturating_add(piece.length() as u64));
         Fault::unless_at_most("the inline length", length, limits.inline_bytes)?;
         Ok((length.div_ceil(SLOT_BYTES.into()) as u32, length))
     }
@@ -208,11 +175,7 @@ impl Captured {
         payload: &(impl Payload + ?Sized),
     ) -> Result<Self, Fault> {
         let (size, is_inline) = (payload.measure(limits)?, payload.is_inline());
-        let mut captured = Self {
-            size,
-            is_inline,
-            ..Self::default()
-        };
+        let mut captured = Self { size, is_inline, ..Self::default() };
         // SAFETY: no queue's limits allow more slots.
         unsafe { payload.write(captured.slots.as_mut_ptr()) };
         Ok(captured)
@@ -242,8 +205,7 @@ unsafe fn copy_short(from: *const u8, to: *mut u8, length: usize) {
         // SAFETY: each arm below has `block <= length`.
         unsafe {
             to.copy_from_nonoverlapping(from, block);
-            to.add(length - block)
-                .copy_from_nonoverlapping(from.add(length - block), block);
+            to.add(length - block).copy_from_nonoverlapping(from.add(length - block), block);
         }
     };
     match length {
@@ -266,11 +228,7 @@ unsafe fn copy_short(from: *const u8, to: *mut u8, length: usize) {
 #[inline(always)]
 pub unsafe fn write_receive(to: *mut Slot, tag: u32, list: &[Sge]) {
     // The NIC needs one SGE, even if it is empty.
-    const EMPTY: &[Sge] = &[Sge {
-        address: 0,
-        length: 0,
-        lkey: 0,
-    }];
+    const EMPTY: &[Sge] = &[Sge { address: 0, length: 0, lkey: 0 }];
     let list = if list.is_empty() { EMPTY } else { list };
     let control = WqeHeader::control(wqe_type::RECEIVE, 0, HEADER_SLOTS + list.len() as u32);
     // SAFETY: the caller has room. The header's second slot is never anything but zero.

@@ -8,19 +8,11 @@ use crate::support::*;
 fn a_batch_rings_once_and_only_when_committed() {
     on_every_profile(|rig| {
         let ((mut near, _far), window) = (rig.pair(), rig.window(8));
-        let (one, two, trace) = (
-            rig.buffer(b"left"),
-            rig.buffer(b"over"),
-            rig.controls().trace(),
-        );
+        let (one, two, trace) = (rig.buffer(b"left"), rig.buffer(b"over"), rig.controls().trace());
         near.qp.send.batch().commit();
         let mut batch = near.qp.send.batch();
-        batch
-            .add(Request::write(one, window.remote()).id(0))
-            .unwrap();
-        batch
-            .add(Request::write(two, window.remote().offset(4)).id(1))
-            .unwrap();
+        batch.add(Request::write(one, window.remote()).id(0)).unwrap();
+        batch.add(Request::write(two, window.remote().offset(4)).id(1)).unwrap();
         assert_eq!(wire::doorbells(&trace), []);
         batch.commit();
         assert_eq!(wire::doorbells(&trace), [0]);
@@ -35,10 +27,8 @@ fn long_batches_of_plain_and_inline_requests_cross_the_ring_end() {
     on_every_profile(|rig| {
         let (mut near, _far) = rig.pair_with(|it| it.depths(BATCH as u32, 1));
         for round in 0..12 {
-            let (window, message) = (
-                rig.window(BATCH as usize * 70),
-                pattern(round, BATCH as usize * 70),
-            );
+            let (window, message) =
+                (rig.window(BATCH as usize * 70), pattern(round, BATCH as usize * 70));
             let mut buffers = rig.pd.buffers(BATCH as usize, 70).unwrap();
             let mut batch = near.qp.send.batch();
             for (id, part) in (0..).zip(message.chunks(70)) {
@@ -66,10 +56,7 @@ fn an_aborted_batch_returns_its_buffers_and_its_psns() {
             batch.add(Request::send(rig.space(4096))).unwrap();
             batch.add(Request::send(b"inline")).unwrap();
             batch.add(Request::send(rig.space(5))).unwrap();
-            assert_eq!(
-                batch.abort().iter().map(|it| it.len()).collect::<Vec<_>>(),
-                [4096, 5]
-            );
+            assert_eq!(batch.abort().iter().map(|it| it.len()).collect::<Vec<_>>(), [4096, 5]);
             // Only a resend looks at the PSNs that the provider has written.
             rig.controls().drop_nth_packet(2);
             far.qp.recv.post(0, rig.space(1000)).unwrap();
@@ -87,10 +74,7 @@ fn a_refusal_spoils_neither_its_batch_nor_the_next() {
         let depth = near.qp.capacity().send_depth.into();
         for _ in 0..2 {
             let mut batch = near.qp.send.batch();
-            refused(
-                batch.add(Request::write(&[0; 1000], window.remote())),
-                &["inline length"],
-            );
+            refused(batch.add(Request::write(&[0; 1000], window.remote())), &["inline length"]);
             (0..depth).for_each(|id| batch.add(write(id)).unwrap());
             refused(batch.add(write(depth)), &["full"]);
             batch.commit();

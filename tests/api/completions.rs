@@ -22,18 +22,11 @@ impl<'a> Stalled<'a> {
         for id in 0..3 {
             end.post(Request::send(rig.space(8)).id(id));
         }
-        Self {
-            rig,
-            handle: rig.controls().qp_handle(end.qp.number()),
-            end,
-            _peer: peer,
-        }
+        Self { rig, handle: rig.controls().qp_handle(end.qp.number()), end, _peer: peer }
     }
 
     fn inject(&self, cqe: Cqe) {
-        self.rig
-            .controls()
-            .inject_cqe(self.end.qp.number(), Side::Send, cqe.0);
+        self.rig.controls().inject_cqe(self.end.qp.number(), Side::Send, cqe.0);
     }
 
     /// Each of `cqes` must be an error that costs no request, after which good CQEs still count.
@@ -55,16 +48,9 @@ impl<'a> Stalled<'a> {
 fn a_cqe_with_a_bad_handle_is_an_error() {
     on_every_profile(|rig| {
         let qp = Stalled::new(rig);
-        let handles = (0..u64::BITS)
-            .map(|bit| qp.handle ^ 1 << bit)
-            .chain([0, u64::MAX]);
-        let cqes = handles.flat_map(|it| {
-            [
-                Cqe::send(it, 1),
-                Cqe::receive(it, 0, 1),
-                Cqe::terminal(it, 1),
-            ]
-        });
+        let handles = (0..u64::BITS).map(|bit| qp.handle ^ 1 << bit).chain([0, u64::MAX]);
+        let cqes =
+            handles.flat_map(|it| [Cqe::send(it, 1), Cqe::receive(it, 0, 1), Cqe::terminal(it, 1)]);
         let cqes: Vec<_> = cqes.collect();
         qp.drops(cqes, "handle");
     });
@@ -109,10 +95,7 @@ fn an_srq_tag_counts_only_once_and_only_if_posted() {
                 Side::Receive,
                 Cqe::receive(handle, tag, 1).0,
             );
-            assert_eq!(
-                end.cq.poll().ok().flatten().map(|it| it.id()),
-                is_posted.then_some(9)
-            );
+            assert_eq!(end.cq.poll().ok().flatten().map(|it| it.id()), is_posted.then_some(9));
         }
         assert_eq!(srq.room(), srq.depth());
     });
@@ -178,19 +161,12 @@ fn each_status_of_the_adapter_has_its_name() {
             qp.inject(cqe(qp.handle));
             let failed = drain(&mut qp.end.cq);
             assert_eq!(failed.len(), 5);
-            (
-                failed[0].id(),
-                failed[0].status(),
-                failed[0].vendor_status(),
-            )
+            (failed[0].id(), failed[0].status(), failed[0].vendor_status())
         };
         // A variable ring's error CQE has the WQE's own slot.
         let first = u16::from(rig.context.wqe_mode() == WqeMode::Static);
         for (code, status) in (1..).zip(of_sends) {
-            assert_eq!(
-                first_failure(&|qp| Cqe::send(qp, first).status(code)),
-                (0, status, code)
-            );
+            assert_eq!(first_failure(&|qp| Cqe::send(qp, first).status(code)), (0, status, code));
         }
         for (code, status) in (1..).zip(of_receives) {
             assert_eq!(
@@ -207,10 +183,8 @@ fn sends_before_a_terminal_cqes_index_have_succeeded() {
         for (index, good) in [(2, 2), (0xffff, 0), (100, 0)] {
             let mut qp = Stalled::new(rig);
             qp.inject(Cqe::terminal(qp.handle, index));
-            let expected = [
-                all(0..good, Status::Success),
-                all((good..3).chain(10..12), Status::Flushed),
-            ];
+            let expected =
+                [all(0..good, Status::Success), all((good..3).chain(10..12), Status::Flushed)];
             assert_eq!(qp.end.outcomes(), expected.concat());
         }
     });
@@ -222,11 +196,7 @@ fn one_request_fails_with_the_adapters_code_and_the_rest_are_flushed() {
         let ((mut near, _far), window) = (rig.pair(), rig.window(8));
         near.post(Request::write(b"bad", NOWHERE));
         for id in 1..=8 {
-            near.post(
-                Request::write(rig.buffer(b"good"), window.remote())
-                    .id(id)
-                    .unsignaled(),
-            );
+            near.post(Request::write(rig.buffer(b"good"), window.remote()).id(id).unsignaled());
         }
         let failed = near.next();
         assert_eq!(
@@ -235,11 +205,7 @@ fn one_request_fails_with_the_adapters_code_and_the_rest_are_flushed() {
         );
         let flushed = drain(&mut near.cq);
         assert_eq!(outcomes(&flushed), all(1..=8, Status::Flushed));
-        assert!(
-            flushed
-                .iter()
-                .all(|it| it.vendor_status() == 0 && data(it) == b"good")
-        );
+        assert!(flushed.iter().all(|it| it.vendor_status() == 0 && data(it) == b"good"));
         assert_eq!(contents(&window), [0; 8]);
     });
 }
@@ -255,29 +221,15 @@ fn an_error_names_the_request_that_failed_and_not_the_oldest() {
                 near.done();
             }
             let mut batch = near.qp.send.batch();
-            batch
-                .add(Request::write(&[0; 96], window.remote()).id(0).unsignaled())
-                .unwrap();
-            batch
-                .add(Request::write(b"x", window.remote()).id(1))
-                .unwrap();
-            batch
-                .add(Request::write(b"x", window.remote()).id(2).unsignaled())
-                .unwrap();
-            batch
-                .add(Request::write(b"x", NOWHERE).id(3).unsignaled())
-                .unwrap();
-            batch
-                .add(Request::write(b"x", window.remote()).id(4))
-                .unwrap();
+            batch.add(Request::write(&[0; 96], window.remote()).id(0).unsignaled()).unwrap();
+            batch.add(Request::write(b"x", window.remote()).id(1)).unwrap();
+            batch.add(Request::write(b"x", window.remote()).id(2).unsignaled()).unwrap();
+            batch.add(Request::write(b"x", NOWHERE).id(3).unsignaled()).unwrap();
+            batch.add(Request::write(b"x", window.remote()).id(4)).unwrap();
             batch.commit();
             assert_eq!(
                 near.outcomes(),
-                [
-                    (1, Status::Success),
-                    (3, Status::RemoteAccess),
-                    (4, Status::Flushed)
-                ]
+                [(1, Status::Success), (3, Status::RemoteAccess), (4, Status::Flushed)]
             );
             reconnect(&mut near, &mut far);
         }
@@ -305,10 +257,7 @@ fn a_peer_that_is_gone_ends_in_exceeded_retries() {
         drop(far);
         near.post(Request::send(rig.buffer(b"anyone?")));
         let failed = near.next();
-        assert_eq!(
-            (failed.status(), data(&failed)),
-            (Status::RetryExceeded, b"anyone?".to_vec())
-        );
+        assert_eq!((failed.status(), data(&failed)), (Status::RetryExceeded, b"anyone?".to_vec()));
     });
 }
 
@@ -326,10 +275,7 @@ fn two_threads_drain_the_two_cqs_of_a_failed_qp() {
                 let sends = scope.spawn(|| eight(&mut near.cq));
                 let receives = scope.spawn(|| eight(&mut recv_cq));
                 (0..8).for_each(|id| {
-                    near.qp
-                        .send
-                        .post(Request::write(b"x", NOWHERE).id(id))
-                        .unwrap()
+                    near.qp.send.post(Request::write(b"x", NOWHERE).id(id)).unwrap()
                 });
                 let expected = [all(0..1, Status::RemoteAccess), all(1..8, Status::Flushed)];
                 assert_eq!(sends.join().unwrap(), expected.concat());

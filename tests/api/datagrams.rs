@@ -10,25 +10,10 @@ fn a_datagram_names_its_sender_and_carries_its_immediate() {
     on_every_profile(|rig| {
         rig.controls().set_next_qp_number(0x01_2345);
         let (mut near, mut far) = (rig.datagram_end(), rig.datagram_end());
-        for entry in rig
-            .context
-            .gids()
-            .unwrap()
-            .into_iter()
-            .filter(|it| it.roce_v2)
-        {
-            let way = rig
-                .pd
-                .create_ah(&rig.context.route_to(entry.gid).unwrap())
-                .unwrap();
+        for entry in rig.context.gids().unwrap().into_iter().filter(|it| it.roce_v2) {
+            let way = rig.pd.create_ah(&rig.context.route_to(entry.gid).unwrap()).unwrap();
             far.expect(0..1);
-            near.post(Request::datagram_with_immediate(
-                b"hello",
-                &way,
-                far.qp.number(),
-                QKEY,
-                77,
-            ));
+            near.post(Request::datagram_with_immediate(b"hello", &way, far.qp.number(), QKEY, 77));
             assert_eq!(near.done().byte_len(), 5);
             let got = far.done();
             let sender = got.sender().unwrap();
@@ -48,8 +33,7 @@ fn a_datagrams_source_has_24_bits_and_its_length_14() {
         end.expect(0..1);
         let handle = rig.controls().qp_handle(end.qp.number());
         let cqe = wire::Cqe::datagram(handle, 0, 0xffff_c000 | 100, 0xfe_2345);
-        rig.controls()
-            .inject_cqe(end.qp.number(), Side::Receive, cqe.0);
+        rig.controls().inject_cqe(end.qp.number(), Side::Receive, cqe.0);
         let got = end.done();
         assert_eq!((got.source_qp(), got.byte_len()), (Some(0xfe_2345), 100));
     });
@@ -80,10 +64,7 @@ fn rts_to_rtr_is_refused_and_a_bad_mask_is_spelled_out() {
     on_every_profile(|rig| {
         let to = |state| QpAttributes::new().state(state);
         let ready = rig.datagram_end();
-        refused(
-            ready.qp.modify(&to(QpState::ReadyToReceive)),
-            &["cannot move from RTS to RTR"],
-        );
+        refused(ready.qp.modify(&to(QpState::ReadyToReceive)), &["cannot move from RTS to RTR"]);
         refused(
             ready.qp.modify(&QpAttributes::new().qkey(1).send_psn(0)),
             &["surplus attributes: SQ_PSN"],
@@ -92,15 +73,9 @@ fn rts_to_rtr_is_refused_and_a_bad_mask_is_spelled_out() {
 
         let new = rig.end::<Ud>(|it| it);
         new.qp.modify(&to(QpState::ReadyToReceive)).unwrap();
-        let faults = [
-            "missing attributes: SQ_PSN",
-            "surplus attributes: TIMEOUT | RETRY_CNT",
-        ];
-        let error = refused(
-            new.qp
-                .modify(&to(QpState::ReadyToSend).timeout(1).retries(1)),
-            &faults,
-        );
+        let faults = ["missing attributes: SQ_PSN", "surplus attributes: TIMEOUT | RETRY_CNT"];
+        let error =
+            refused(new.qp.modify(&to(QpState::ReadyToSend).timeout(1).retries(1)), &faults);
         assert_eq!(error.errno(), libc::EINVAL);
     });
 }
@@ -112,22 +87,13 @@ fn a_full_mtu_datagram_lands_in_a_header_and_a_page_and_a_longer_one_is_refused(
         assert_eq!(rig.context.port().unwrap().mtu, Mtu::Bytes4096);
         let (mut near, mut far, way) =
             (rig.datagram_end(), rig.datagram_end(), rig.address_handle());
-        far.qp
-            .recv
-            .post(0, rig.space(GRH + HEADER).chain(rig.space(4096)))
-            .unwrap();
+        far.qp.recv.post(0, rig.space(GRH + HEADER).chain(rig.space(4096))).unwrap();
         let datagram = |length| {
             Request::datagram(rig.buffer(&pattern(1, length)), &way, far.qp.number(), QKEY)
         };
-        refused(
-            near.qp.send.post(datagram(4097)),
-            &["length is 4097", "limit is 4096"],
-        );
+        refused(near.qp.send.post(datagram(4097)), &["length is 4097", "limit is 4096"]);
         near.post(datagram(4096));
-        refused(
-            near.qp.send.post(datagram(4097)),
-            &["length is 4097", "limit is 4096"],
-        );
+        refused(near.qp.send.post(datagram(4097)), &["length is 4097", "limit is 4096"]);
         let got = far.done();
         assert_eq!(got.byte_len() as usize, GRH + 4096);
         let mut head = got.into_buffer().unwrap();
@@ -143,17 +109,9 @@ fn a_datagram_too_long_for_its_buffer_leaves_the_qp_running() {
             (rig.datagram_end(), rig.datagram_end(), rig.address_handle());
         far.expect(0..3);
         for length in [1000, 10] {
-            near.post(Request::datagram(
-                rig.space(length),
-                &way,
-                far.qp.number(),
-                QKEY,
-            ));
+            near.post(Request::datagram(rig.space(length), &way, far.qp.number(), QKEY));
         }
-        assert_eq!(
-            far.outcomes(),
-            [(0, Status::LocalLength), (1, Status::Success)]
-        );
+        assert_eq!(far.outcomes(), [(0, Status::LocalLength), (1, Status::Success)]);
         assert_eq!(far.qp.query().unwrap().state, QpState::ReadyToSend);
     });
 }

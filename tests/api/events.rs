@@ -20,11 +20,8 @@ fn waiting(channel: &CompletionChannel) -> Vec<u32> {
 }
 
 fn is_readable(file: impl AsFd) -> bool {
-    let mut watched = libc::pollfd {
-        fd: file.as_fd().as_raw_fd(),
-        events: libc::POLLIN,
-        revents: 0,
-    };
+    let mut watched =
+        libc::pollfd { fd: file.as_fd().as_raw_fd(), events: libc::POLLIN, revents: 0 };
     // SAFETY: the array has the one entry.
     unsafe { libc::poll(&raw mut watched, 1, 0) == 1 }
 }
@@ -90,17 +87,10 @@ fn a_sleeping_poller_misses_no_message_however_arms_are_read() {
                 for number in 0..MESSAGES {
                     let got = receiver.done();
                     assert_eq!(got.immediate(), Some(number));
-                    receiver
-                        .qp
-                        .recv
-                        .post(0, got.into_buffer().unwrap())
-                        .unwrap();
+                    receiver.qp.recv.post(0, got.into_buffer().unwrap()).unwrap();
                 }
             });
-            assert!(
-                started.elapsed() < PATIENCE,
-                "only the time-out woke the poller"
-            );
+            assert!(started.elapsed() < PATIENCE, "only the time-out woke the poller");
         });
     }
 }
@@ -126,10 +116,7 @@ fn a_cq_made_before_any_pd_can_be_armed() {
         let context = rig.adapter.open().unwrap();
         let channel = context.create_channel().unwrap();
         let last_vector = context.completion_vectors() - 1;
-        refused(
-            channel.create_cq_on_vector(8, last_vector + 1),
-            &["comp_vector"],
-        );
+        refused(channel.create_cq_on_vector(8, last_vector + 1), &["comp_vector"]);
         let mut cq = channel.create_cq_on_vector(8, last_vector).unwrap();
         cq.arm();
         let end = Rig::new(&rig.adapter, context).end_on::<Rc>(cq, |it| it);
@@ -186,15 +173,9 @@ fn events_name_their_srq_qp_or_port() {
         };
         assert!(rig.events().contains(&event(far.qp.number())));
 
-        for (up, event) in [
-            (false, AsyncEvent::PortError),
-            (true, AsyncEvent::PortActive),
-        ] {
+        for (up, event) in [(false, AsyncEvent::PortError), (true, AsyncEvent::PortActive)] {
             rig.controls().set_port_up(up);
-            assert_eq!(
-                (rig.events(), rig.context.port().unwrap().active),
-                (vec![event], up)
-            );
+            assert_eq!((rig.events(), rig.context.port().unwrap().active), (vec![event], up));
         }
     });
 }
@@ -214,14 +195,10 @@ fn events_of_dropped_objects_are_not_reported() {
 fn a_drained_send_queue_holds_requests_until_it_is_ready_again() {
     on_every_profile(|rig| {
         let ((mut near, _far), window) = (rig.pair(), rig.window(8));
-        near.qp
-            .modify(&QpAttributes::new().state(QpState::SendQueueDrained))
-            .unwrap();
+        near.qp.modify(&QpAttributes::new().state(QpState::SendQueueDrained)).unwrap();
         near.post(Request::write(b"held", window.remote()));
         assert_eq!(near.outcomes(), []);
-        near.qp
-            .modify(&QpAttributes::new().state(QpState::ReadyToSend))
-            .unwrap();
+        near.qp.modify(&QpAttributes::new().state(QpState::ReadyToSend)).unwrap();
         assert_eq!(near.outcomes(), [(0, Status::Success)]);
     });
 }
@@ -238,13 +215,8 @@ fn an_event_for_a_closed_qp_sends_no_command_with_its_old_handle() {
     on_every_profile(|rig| {
         let (context, _) = Context::open(rig.context.sysfs().open().unwrap()).unwrap();
         let pd = context.alloc_pd().unwrap().into();
-        let wanted = CqRequirements {
-            depth: 8,
-            channel: None,
-            vector: 0,
-            user_handle: 0,
-            allocator: None,
-        };
+        let wanted =
+            CqRequirements { depth: 8, channel: None, vector: 0, user_handle: 0, allocator: None };
         let (cq, _poller) = Cq::<()>::create(&context, &wanted).unwrap();
         let wanted = QpRequirements {
             qp_type: QpType::Ud,

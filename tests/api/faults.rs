@@ -18,20 +18,14 @@ fn fail_each_step<T>(rig: &Rig, make: impl Fn() -> Result<T>) {
         let is_past_the_end = controls.cancel_failure();
         // Some steps are optional, or can be done another way.
         if let Err(error) = &made {
-            assert!(
-                !is_past_the_end && error.errno() == libc::ENOMEM,
-                "step {step}: {error}"
-            );
+            assert!(!is_past_the_end && error.errno() == libc::ENOMEM, "step {step}: {error}");
             failures += 1;
         }
         drop(made);
         assert_eq!(held(), before, "step {step}");
         far.expect(0..1);
         near.post(Request::send(b"alive"));
-        assert_eq!(
-            (near.done().byte_len(), data(&far.done())),
-            (5, b"alive".to_vec())
-        );
+        assert_eq!((near.done().byte_len(), data(&far.done())), (5, b"alive".to_vec()));
         if is_past_the_end {
             return assert!(failures > 0);
         }
@@ -43,13 +37,8 @@ fn fail_each_step<T>(rig: &Rig, make: impl Fn() -> Result<T>) {
 fn a_failure_at_any_step_of_any_constructor_leaks_nothing() {
     on_every_profile(|rig| {
         let (context, pd, cq) = (&rig.context, &rig.pd, rig.cq());
-        let (srq, channel) = (
-            pd.create_srq(4, 1).unwrap(),
-            context.create_channel().unwrap(),
-        );
-        let route = context
-            .route_to(context.routable_gid().unwrap().gid)
-            .unwrap();
+        let (srq, channel) = (pd.create_srq(4, 1).unwrap(), context.create_channel().unwrap());
+        let route = context.route_to(context.routable_gid().unwrap().gid).unwrap();
         fail_each_step(rig, || rig.adapter.open());
         fail_each_step(rig, || rig.adapter.open()?.alloc_pd());
         fail_each_step(rig, || rig.adapter.open()?.create_cq(8));
@@ -60,9 +49,7 @@ fn a_failure_at_any_step_of_any_constructor_leaks_nothing() {
         fail_each_step(rig, || pd.create_srq(8, 1));
         fail_each_step(rig, || pd.create_qp::<Rc>(&QpConfig::new(&cq)));
         fail_each_step(rig, || pd.create_qp::<Rc>(&QpConfig::new(&cq).srq(&srq)));
-        fail_each_step(rig, || {
-            pd.create_qp::<Ud>(&QpConfig::new(&cq))?.activate(QKEY)
-        });
+        fail_each_step(rig, || pd.create_qp::<Ud>(&QpConfig::new(&cq))?.activate(QKEY));
         fail_each_step(rig, || pd.create_ah(&route));
         fail_each_step(rig, || pd.buffers(4, 64));
         fail_each_step(rig, || pd.expose(64, Access::all()));
@@ -99,19 +86,13 @@ fn a_removed_device_flushes_every_buffer_and_refuses_new_objects() {
         rig.controls().remove_device();
 
         let events = rig.context.async_events();
-        assert_eq!(
-            events.next(PATIENCE).unwrap(),
-            Some(AsyncEvent::DeviceFatal)
-        );
+        assert_eq!(events.next(PATIENCE).unwrap(), Some(AsyncEvent::DeviceFatal));
         assert_eq!(near.outcomes(), all(0..3, Status::Flushed));
         far.post(Request::send(b"late"));
         assert_eq!(far.outcomes(), [(0, Status::Flushed)]);
         refused(events.next(Duration::MAX), &["get_async_event"]);
         refused(near.cq.wait(Duration::MAX), &["get_cq_event"]);
-        assert_eq!(
-            refused(rig.context.create_cq(8), &["create_cq"]).errno(),
-            libc::EIO
-        );
+        assert_eq!(refused(rig.context.create_cq(8), &["create_cq"]).errno(), libc::EIO);
         refused(rig.adapter.open(), &["open_device"]);
         assert_eq!(srq.close().unwrap().len(), 1);
         window.close().unwrap();
@@ -124,10 +105,7 @@ fn closing_a_qp_of_a_removed_device_returns_its_buffers() {
         let (mut near, _far) = rig.pair();
         near.expect(0..3);
         rig.controls().remove_device();
-        assert_eq!(
-            outcomes(&near.qp.close([&mut near.cq]).unwrap()),
-            all(0..3, Status::Flushed)
-        );
+        assert_eq!(outcomes(&near.qp.close([&mut near.cq]).unwrap()), all(0..3, Status::Flushed));
     });
 }
 
@@ -139,19 +117,9 @@ fn an_overrun_cq_raises_its_event_and_every_buffer_still_comes_back() {
         (0..16).for_each(|id| near.post(Request::write(rig.space(8), window.remote()).id(id)));
         assert!(rig.events().contains(&AsyncEvent::CqError(near.cq.id())));
         let back = near.outcomes();
-        let good = back
-            .iter()
-            .filter(|(_, status)| *status == Status::Success)
-            .count() as u64;
+        let good = back.iter().filter(|(_, status)| *status == Status::Success).count() as u64;
         assert!((2..16).contains(&good));
-        assert_eq!(
-            back,
-            [
-                all(0..good, Status::Success),
-                all(good..16, Status::Flushed)
-            ]
-            .concat()
-        );
+        assert_eq!(back, [all(0..good, Status::Success), all(good..16, Status::Flushed)].concat());
     });
 }
 
@@ -167,11 +135,7 @@ fn with_no_terminal_cqe_buffers_come_back_only_once_the_kernel_has_stopped_the_q
         assert!(!rig.controls().cancel_failure(), "the kernel was not asked");
         let refused = rig.controls().calls();
         assert_eq!(near.next().status(), Status::Flushed);
-        assert_eq!(
-            rig.controls().calls(),
-            refused + 1,
-            "it was not asked again"
-        );
+        assert_eq!(rig.controls().calls(), refused + 1, "it was not asked again");
         assert_eq!(near.outcomes(), all(2..3, Status::Flushed));
     });
 }
@@ -199,11 +163,7 @@ fn a_forked_child_that_drops_live_queues_destroys_nothing_of_its_parents() {
     spy::on_every_profile(|rig| {
         let (near, mut far) = rig.pair();
         far.expect(0..1);
-        let others = (
-            rig.window(8),
-            rig.pd.create_srq(4, 1).unwrap(),
-            rig.address_handle(),
-        );
+        let others = (rig.window(8), rig.pd.create_srq(4, 1).unwrap(), rig.address_handle());
         let ((mut near, mut far, _others), was_quiet) =
             in_a_fork((near, far, others), |inherited| {
                 let before = spy::commands();

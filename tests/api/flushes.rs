@@ -47,10 +47,7 @@ fn reposting_what_is_flushed_does_not_hold_up_other_qps() {
         let buffer = healthy.next().into_buffer().unwrap();
         failed.recv.post(8, buffer).unwrap();
         healthy.post(Request::write(b"x", window.remote()).id(1));
-        assert_eq!(
-            healthy.outcomes(),
-            [(1, Status::Success), (8, Status::Flushed)]
-        );
+        assert_eq!(healthy.outcomes(), [(1, Status::Success), (8, Status::Flushed)]);
     });
 }
 
@@ -62,12 +59,7 @@ fn either_half_of_a_qp_can_abort_it() {
             near.expect(0..2);
             let QueuePair { send, recv } = near.qp;
             assert_eq!(send.qp_number(), recv.qp_number());
-            if by_sender {
-                send.abort()
-            } else {
-                recv.abort()
-            }
-            .unwrap();
+            if by_sender { send.abort() } else { recv.abort() }.unwrap();
             assert_eq!(outcomes(&drain(&mut near.cq)), all(0..2, Status::Flushed));
         }
     });

@@ -16,32 +16,19 @@ fn each_profile_is_recognised() {
         };
         let (context, limits) = (&rig.context, rig.context.limits());
         assert_eq!(
-            (
-                context.chip(),
-                context.wqe_mode(),
-                limits.sges,
-                limits.inline_bytes,
-                limits.atomics
-            ),
+            (context.chip(), context.wqe_mode(), limits.sges, limits.inline_bytes, limits.atomics),
             expected
         );
         let devices = Device::list_on(rig.adapter.host()).unwrap();
-        assert_eq!(
-            devices.iter().map(Device::name).collect::<Vec<_>>(),
-            [context.name()]
-        );
+        assert_eq!(devices.iter().map(Device::name).collect::<Vec<_>>(), [context.name()]);
     });
 }
 
 #[test]
 fn an_out_of_tree_driver_is_refused_by_name() {
     let adapter = Adapter::new(Profile::P7);
-    for (version, fault) in [
-        (6, "libbnxt_re"),
-        (7, "out-of-tree"),
-        (8, "Broadcom"),
-        (2, "unknown"),
-    ] {
+    for (version, fault) in [(6, "libbnxt_re"), (7, "out-of-tree"), (8, "Broadcom"), (2, "unknown")]
+    {
         adapter.controls().set_driver_abi(version);
         assert_eq!(
             refused(adapter.open(), &[&format!("ABI {version}"), fault]).errno(),
@@ -65,10 +52,8 @@ fn a_kernel_that_takes_only_write_carries_traffic() {
         let adapter = Adapter::new(profile);
         adapter.controls().refuse_ioctls(true);
         on_adapter(adapter, |rig| {
-            let (srq, channel) = (
-                rig.pd.create_srq(4, 1).unwrap(),
-                rig.context.create_channel().unwrap(),
-            );
+            let (srq, channel) =
+                (rig.pd.create_srq(4, 1).unwrap(), rig.context.create_channel().unwrap());
             let mut far = rig.end_on(channel.create_cq(8).unwrap(), |it| it.srq(&srq));
             let (mut near, _way) = (rig.peer_of(&far.qp, |it| it), rig.address_handle());
             srq.post(0, rig.space(64)).unwrap();
@@ -85,16 +70,9 @@ fn a_link_local_gid_is_chosen_only_if_there_is_no_other() {
         let chosen = rig.context.routable_gid().unwrap();
         assert!(chosen.roce_v2 && !chosen.gid.is_unicast_link_local());
         rig.controls().keep_only_link_local_gid();
-        assert!(
-            rig.context
-                .routable_gid()
-                .unwrap()
-                .gid
-                .is_unicast_link_local()
-        );
+        assert!(rig.context.routable_gid().unwrap().gid.is_unicast_link_local());
         refused(
-            rig.context
-                .route_to(std::net::Ipv4Addr::LOCALHOST.to_ipv6_mapped()),
+            rig.context.route_to(std::net::Ipv4Addr::LOCALHOST.to_ipv6_mapped()),
             &["no RoCE v2 GID"],
         );
     });
@@ -106,10 +84,8 @@ fn sizes_beyond_the_limits_are_named_before_the_kernel_is_asked() {
         let (limits, cq) = (rig.context.limits(), rig.cq());
         let calls = rig.controls().calls();
         let check = |error: Option<bnxt_re::Error>, attribute: &str, limit: u32| {
-            let error = refused(
-                error.map_or(Ok(()), Err),
-                &[attribute, &format!("limit is {limit}")],
-            );
+            let error =
+                refused(error.map_or(Ok(()), Err), &[attribute, &format!("limit is {limit}")]);
             assert_eq!(error.errno(), libc::EINVAL);
         };
         let qp = |config: QpConfig| rig.pd.create_qp::<Rc>(&config).err();
@@ -120,26 +96,10 @@ fn sizes_beyond_the_limits_are_named_before_the_kernel_is_asked() {
             check(qp(plain().depths(1, over(depth))), "max_recv_wr", depth);
             check(qp(plain().sges(over(sges), 1)), "max_send_sge", sges);
             check(qp(plain().sges(1, over(sges))), "max_recv_sge", sges);
-            check(
-                qp(plain().inline_bytes(over(inline))),
-                "max_inline_data",
-                inline,
-            );
-            check(
-                rig.context.create_cq(over(limits.cq_depth)).err(),
-                "cqe",
-                limits.cq_depth,
-            );
-            check(
-                rig.pd.create_srq(over(limits.srq_depth), 1).err(),
-                "max_wr",
-                limits.srq_depth,
-            );
-            check(
-                rig.pd.create_srq(1, over(limits.srq_sges)).err(),
-                "max_sge",
-                limits.srq_sges,
-            );
+            check(qp(plain().inline_bytes(over(inline))), "max_inline_data", inline);
+            check(rig.context.create_cq(over(limits.cq_depth)).err(), "cqe", limits.cq_depth);
+            check(rig.pd.create_srq(over(limits.srq_depth), 1).err(), "max_wr", limits.srq_depth);
+            check(rig.pd.create_srq(1, over(limits.srq_sges)).err(), "max_sge", limits.srq_sges);
         }
         refused(rig.context.create_cq(0), &["minimum is 1"]);
         refused(rig.pd.create_srq(0, 1), &["minimum is 1"]);
@@ -171,25 +131,16 @@ fn the_drivers_methods_name_each_attribute_once() {
         let trace = rig.controls().trace();
         drop(Rig::new(&rig.adapter, rig.adapter.open().unwrap()).cq());
         let ids = |traced| match traced {
-            Traced::Method {
-                object: 0x1000..,
-                attributes,
-                ..
-            } => Some(attributes.into_iter().map(|(id, _)| id)),
+            Traced::Method { object: 0x1000.., attributes, .. } => {
+                Some(attributes.into_iter().map(|(id, _)| id))
+            }
             _ => None,
         };
-        let calls: Vec<Vec<u16>> = trace
-            .take()
-            .into_iter()
-            .filter_map(ids)
-            .map(Iterator::collect)
-            .collect();
+        let calls: Vec<Vec<u16>> =
+            trace.take().into_iter().filter_map(ids).map(Iterator::collect).collect();
         assert!(calls.len() >= 3);
         for ids in calls {
-            assert_eq!(
-                ids.iter().collect::<std::collections::BTreeSet<_>>().len(),
-                ids.len()
-            );
+            assert_eq!(ids.iter().collect::<std::collections::BTreeSet<_>>().len(), ids.len());
         }
     });
 }
@@ -214,9 +165,6 @@ fn a_doorbell_backs_off_from_a_stuck_fifo_but_not_for_ever() {
         let started = std::time::Instant::now();
         near.post(Request::write(b"paced", window.remote()));
         assert!(started.elapsed().as_millis() >= 100, "it did not wait");
-        assert_eq!(
-            (rig.controls().pacing_alarms(), contents(&window)),
-            (0, b"paced".to_vec())
-        );
+        assert_eq!((rig.controls().pacing_alarms(), contents(&window)), (0, b"paced".to_vec()));
     });
 }

@@ -19,10 +19,7 @@ fn a_query_shows_what_the_connection_set() {
             (status.state, status.mtu, status.outgoing_reads),
             (QpState::ReadyToSend, Some(peer.mtu), 4)
         );
-        assert_eq!(
-            (status.peer_qp, status.route.destination),
-            (peer.qp_number, peer.gid)
-        );
+        assert_eq!((status.peer_qp, status.route.destination), (peer.qp_number, peer.gid));
         assert_eq!((status.send_psn, status.recv_psn), (local.psn, peer.psn));
     });
 }
@@ -40,12 +37,7 @@ fn an_endpoint_has_a_fixed_byte_form_and_refuses_others() {
     assert!(endpoint.gid.is_loopback() && endpoint.reads_in_flight == 16);
     assert_eq!(endpoint.to_bytes(), bytes);
     refused(Endpoint::from_bytes(&bytes[1..]), &["32 bytes, not 31"]);
-    for (offset, fault) in [
-        (0, "version 9"),
-        (1, "MTU code 9"),
-        (8, "24 bits"),
-        (12, "24 bits"),
-    ] {
+    for (offset, fault) in [(0, "version 9"), (1, "MTU code 9"), (8, "24 bits"), (12, "24 bits")] {
         let mut bad = bytes;
         bad[offset] = 9;
         refused(Endpoint::from_bytes(&bad), &[fault]);
@@ -76,15 +68,9 @@ fn attributes_out_of_range_are_named_with_their_limit() {
 fn a_rate_limit_reaches_the_kernels_that_have_one() {
     on_every_profile(|rig| {
         let (near, _far) = rig.pair();
-        let taken = near
-            .qp
-            .modify(&QpAttributes::new().rate_limit(1000))
-            .is_ok();
+        let taken = near.qp.modify(&QpAttributes::new().rate_limit(1000)).is_ok();
         assert_eq!(taken, rig.adapter.profile() == Profile::P7Linux2026);
-        assert_eq!(
-            rig.controls().rate_limit(near.qp.number()),
-            if taken { 1000 } else { 0 }
-        );
+        assert_eq!(rig.controls().rate_limit(near.qp.number()), if taken { 1000 } else { 0 });
     });
 }
 
@@ -144,22 +130,12 @@ fn a_purge_keeps_the_completions_of_other_qps_in_order() {
         let (mut stays, mut goes) = (rig.qp(&cq, |it| it), rig.qp(&cq, |it| it));
         connect(&stays, &goes);
         for id in 0..6 {
-            stays
-                .send
-                .post(Request::write(b"x", window.remote()).id(id))
-                .unwrap();
-            goes.send
-                .post(Request::write(b"x", window.remote()).id(100))
-                .unwrap();
+            stays.send.post(Request::write(b"x", window.remote()).id(id)).unwrap();
+            goes.send.post(Request::write(b"x", window.remote()).id(100)).unwrap();
         }
         assert_eq!(goes.close([&mut cq]).unwrap().len(), 6);
-        stays
-            .send
-            .post(Request::write(b"x", window.remote()).id(6))
-            .unwrap();
-        stays
-            .modify(&QpAttributes::new().state(QpState::Error))
-            .unwrap();
+        stays.send.post(Request::write(b"x", window.remote()).id(6)).unwrap();
+        stays.modify(&QpAttributes::new().state(QpState::Error)).unwrap();
         assert_eq!(
             outcomes(&drain(&mut cq)),
             [all(0..6, Status::Success), all(6..7, Status::Flushed)].concat()
@@ -191,19 +167,13 @@ fn a_dropped_qps_completions_never_reach_the_qp_that_takes_its_place() {
         for id in 0..20 {
             let mut qp = rig.qp(&cq, |it| it);
             let _far = rig.peer_of(&qp, |it| it);
-            qp.send
-                .post(Request::write(rig.space(8), window.remote()).id(id))
-                .unwrap();
+            qp.send.post(Request::write(rig.space(8), window.remote()).id(id)).unwrap();
             if id % 3 == 0 {
                 assert_eq!(outcomes(&drain(&mut cq)), [(id, Status::Success)]);
             }
         }
         assert!(drain(&mut cq).is_empty());
-        assert_eq!(
-            rig.controls().live_objects(),
-            objects,
-            "the poll frees the buffers"
-        );
+        assert_eq!(rig.controls().live_objects(), objects, "the poll frees the buffers");
     });
 }
 

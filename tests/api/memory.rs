@@ -24,14 +24,8 @@ fn buffers_are_zeroed_disjoint_and_bounded() {
     on_every_profile(|rig| {
         let mut buffers = rig.pd.buffers(100, 65).unwrap();
         assert!(buffers.iter().all(|buffer| **buffer == [0; 65]));
-        (1..)
-            .zip(&mut buffers)
-            .for_each(|(mark, buffer)| buffer.fill(mark));
-        assert!(
-            (1..)
-                .zip(&buffers)
-                .all(|(mark, buffer)| **buffer == [mark; 65])
-        );
+        (1..).zip(&mut buffers).for_each(|(mark, buffer)| buffer.fill(mark));
+        assert!((1..).zip(&buffers).all(|(mark, buffer)| **buffer == [mark; 65]));
         refused(buffers[0].set_len(66), &["is 66", "limit is 65"]);
         refused(buffers[0].copy_from(&[0; 66]), &["is 66", "limit is 65"]);
         assert_eq!(*buffers[0], [1; 65]);
@@ -41,13 +35,9 @@ fn buffers_are_zeroed_disjoint_and_bounded() {
 #[test]
 fn absurd_sizes_are_refused() {
     on_every_profile(|rig| {
-        for (count, capacity) in [
-            (0, 1),
-            (1, 0),
-            (1, usize::MAX),
-            (usize::MAX, 1),
-            (u32::MAX as usize, 1 << 31),
-        ] {
+        for (count, capacity) in
+            [(0, 1), (1, 0), (1, usize::MAX), (usize::MAX, 1), (u32::MAX as usize, 1 << 31)]
+        {
             refused(rig.pd.buffers(count, capacity), &["reg_mr"]);
         }
         for length in [0, usize::MAX, 1 << 62] {
@@ -61,10 +51,8 @@ fn exposed_memory_copies_any_range_and_no_other() {
     on(&[Profile::P7], |rig| {
         let (window, mut model) = (rig.window(21), vec![0; 21]);
         for (start, end) in (0..=21).flat_map(|start| (start..=21).map(move |end| (start, end))) {
-            let (bytes, mut back) = (
-                pattern((start * 32 + end) as u64, end - start),
-                vec![0; end - start],
-            );
+            let (bytes, mut back) =
+                (pattern((start * 32 + end) as u64, end - start), vec![0; end - start]);
             window.write_at(start, &bytes).unwrap();
             window.read_at(start, &mut back).unwrap();
             model[start..end].copy_from_slice(&bytes);
@@ -81,32 +69,16 @@ fn exposed_memory_copies_any_range_and_no_other() {
 fn a_peer_is_held_to_bounds_rights_and_domain() {
     on_every_profile(|rig| {
         let mut pair = rig.pair();
-        let (open, read_only) = (
-            rig.window(16),
-            rig.pd.expose(16, Access::REMOTE_READ).unwrap(),
-        );
-        let foreign = rig
-            .context
-            .alloc_pd()
-            .unwrap()
-            .expose(16, Access::all())
-            .unwrap();
-        for (window, offset) in [
-            (&open, 9),
-            (&open, u64::MAX),
-            (&read_only, 0),
-            (&foreign, 0),
-        ] {
+        let (open, read_only) = (rig.window(16), rig.pd.expose(16, Access::REMOTE_READ).unwrap());
+        let foreign = rig.context.alloc_pd().unwrap().expose(16, Access::all()).unwrap();
+        for (window, offset) in [(&open, 9), (&open, u64::MAX), (&read_only, 0), (&foreign, 0)] {
             assert_eq!(
                 write_through(&mut pair, window.remote().offset(offset)),
                 Status::RemoteAccess
             );
             assert_eq!(contents(window), [0; 16]);
         }
-        assert_eq!(
-            write_through(&mut pair, open.remote().offset(8)),
-            Status::Success
-        );
+        assert_eq!(write_through(&mut pair, open.remote().offset(8)), Status::Success);
     });
 }
 
@@ -114,18 +86,9 @@ fn a_peer_is_held_to_bounds_rights_and_domain() {
 fn a_bad_local_key_is_a_protection_error() {
     on_every_profile(|rig| {
         let ((mut near, _far), window) = (rig.pair(), rig.window(8));
-        let list = [Sge {
-            address: window.remote().address,
-            length: 8,
-            lkey: 0,
-        }];
+        let list = [Sge { address: window.remote().address, length: 8, lkey: 0 }];
         // SAFETY: the key leads to no memory.
-        unsafe {
-            near.qp
-                .send
-                .post_raw(Request::write(&list, window.remote()))
-        }
-        .unwrap();
+        unsafe { near.qp.send.post_raw(Request::write(&list, window.remote())) }.unwrap();
         assert_eq!(near.next().status(), Status::LocalProtection);
     });
 }
@@ -156,24 +119,15 @@ fn a_stale_rkey_writes_nothing_across_a_hundred_thousand_registrations() {
 #[test]
 fn with_keys_reused_at_once_a_stale_rkey_reaches_the_next_region() {
     for &profile in Profile::ALL {
-        on_adapter(
-            Adapter::builder(profile).reuse_keys(true).build().unwrap(),
-            |rig| {
-                let stale = rig.window(8).remote();
-                let window = rig.window(8);
-                assert_eq!(
-                    write_through(
-                        &mut rig.pair(),
-                        Remote {
-                            rkey: stale.rkey,
-                            ..window.remote()
-                        }
-                    ),
-                    Status::Success
-                );
-                assert_eq!(contents(&window), b"intruder");
-            },
-        );
+        on_adapter(Adapter::builder(profile).reuse_keys(true).build().unwrap(), |rig| {
+            let stale = rig.window(8).remote();
+            let window = rig.window(8);
+            assert_eq!(
+                write_through(&mut rig.pair(), Remote { rkey: stale.rkey, ..window.remote() }),
+                Status::Success
+            );
+            assert_eq!(contents(&window), b"intruder");
+        });
     }
 }
 
@@ -201,34 +155,18 @@ fn a_dma_buf_is_written_and_sent_at_its_own_address_where_the_kernel_has_them() 
         };
         file.set_len(2 * PAGE).unwrap();
         let register = |length| {
-            rig.pd.register_dmabuf(
-                file.as_fd(),
-                PAGE + 16,
-                length,
-                ADDRESS,
-                Access::REMOTE_WRITE,
-            )
+            rig.pd.register_dmabuf(file.as_fd(), PAGE + 16, length, ADDRESS, Access::REMOTE_WRITE)
         };
         refused(register(PAGE), &["reg_dmabuf_mr"]);
-        assert_eq!(
-            register(100).is_ok(),
-            MODERN.contains(&rig.adapter.profile())
-        );
+        assert_eq!(register(100).is_ok(), MODERN.contains(&rig.adapter.profile()));
         let Ok(region) = register(100) else { return };
 
         let (mut pair, mut landed) = (rig.pair(), [0; 8]);
-        assert_eq!(
-            write_through(&mut pair, region.remote().offset(2)),
-            Status::Success
-        );
+        assert_eq!(write_through(&mut pair, region.remote().offset(2)), Status::Success);
         file.read_exact_at(&mut landed, PAGE + 18).unwrap();
         assert_eq!(&landed, b"intruder");
         pair.1.expect(0..1);
-        let list = [Sge {
-            address: ADDRESS + 2,
-            length: 5,
-            lkey: region.lkey(),
-        }];
+        let list = [Sge { address: ADDRESS + 2, length: 5, lkey: region.lkey() }];
         // SAFETY: the region outlives the request.
         unsafe { pair.0.qp.send.post_raw(Request::send(&list)) }.unwrap();
         assert_eq!(data(&pair.1.done()), b"intru");

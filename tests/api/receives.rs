@@ -6,9 +6,7 @@ use crate::support::*;
 
 fn fill(rig: &Rig, srq: &SharedRecvQueue, first_id: u64) {
     let buffers = rig.pd.buffers(srq.room() as usize, 64).unwrap();
-    (first_id..)
-        .zip(buffers)
-        .for_each(|(id, buffer)| srq.post(id, buffer).unwrap());
+    (first_id..).zip(buffers).for_each(|(id, buffer)| srq.post(id, buffer).unwrap());
 }
 
 /// A sender, and a receiver that draws on `srq`.
@@ -44,36 +42,20 @@ fn receives_are_refused_when_too_many_too_long_in_reset_or_beside_an_srq() {
         let mut end = rig.end::<Rc>(|it| it);
         end.expect(0..end.qp.capacity().recv_depth.into());
         assert_eq!(
-            refused(end.qp.recv.post(0, rig.space(1)), &["full"])
-                .error
-                .errno(),
+            refused(end.qp.recv.post(0, rig.space(1)), &["full"]).error.errno(),
             libc::ENOMEM
         );
-        refused(
-            end.qp.recv.post(0, rig.chain(&[0; 3], 1)),
-            &["SGEs is 3", "limit is 2"],
-        );
+        refused(end.qp.recv.post(0, rig.chain(&[0; 3], 1)), &["SGEs is 3", "limit is 2"]);
         end.reset();
         refused(end.qp.recv.post(0, rig.space(1)), &["RESET"]);
 
         let srq = rig.pd.create_srq(4, 1).unwrap();
-        let refusal = refused(
-            rig.end::<Rc>(|it| it.srq(&srq))
-                .qp
-                .recv
-                .post(0, rig.space(9)),
-            &["SRQ"],
-        );
-        assert_eq!(
-            (refusal.error.errno(), refusal.value.len()),
-            (libc::EINVAL, 9)
-        );
+        let refusal =
+            refused(rig.end::<Rc>(|it| it.srq(&srq)).qp.recv.post(0, rig.space(9)), &["SRQ"]);
+        assert_eq!((refusal.error.errno(), refusal.value.len()), (libc::EINVAL, 9));
         fill(rig, &srq, 0);
         refused(srq.post(0, rig.space(1)), &["full"]);
-        refused(
-            srq.post(0, rig.chain(&[0; 2], 1)),
-            &["SGEs is 2", "limit is 1"],
-        );
+        refused(srq.post(0, rig.chain(&[0; 2], 1)), &["SGEs is 2", "limit is 1"]);
     });
 }
 
@@ -85,10 +67,7 @@ fn a_message_too_long_for_its_buffer_fails_both_ends() {
         near.post(Request::send(rig.space(257)));
         assert_eq!(near.outcomes(), [(0, Status::RemoteInvalidRequest)]);
         let failed = drain(&mut far.cq);
-        assert_eq!(
-            outcomes(&failed),
-            [(0, Status::LocalLength), (1, Status::Flushed)]
-        );
+        assert_eq!(outcomes(&failed), [(0, Status::LocalLength), (1, Status::Flushed)]);
         assert!(failed.iter().all(|it| data(it).is_empty()));
     });
 }
@@ -138,10 +117,7 @@ fn closing_a_qp_frees_the_srq_entries_of_its_unpolled_completions() {
         fill(rig, &srq, 0);
         let (mut near, mut far) = pair_on(rig, &srq);
         near.post(Request::send(b"unread"));
-        assert_eq!(
-            outcomes(&far.qp.close([&mut far.cq]).unwrap()),
-            [(0, Status::Flushed)]
-        );
+        assert_eq!(outcomes(&far.qp.close([&mut far.cq]).unwrap()), [(0, Status::Flushed)]);
         assert_eq!(srq.room(), 1);
         srq.post(0, rig.space(1)).unwrap();
 
@@ -162,10 +138,7 @@ fn a_failed_qp_leaves_the_srqs_receives_to_the_others() {
         failed.fail();
         assert_eq!(failed.outcomes(), []);
         let last = AsyncEvent::LastReceiveReached(failed.qp.number());
-        assert_eq!(
-            rig.events() == [last],
-            MODERN.contains(&rig.adapter.profile())
-        );
+        assert_eq!(rig.events() == [last], MODERN.contains(&rig.adapter.profile()));
         near.post(Request::send(b"alive"));
         assert_eq!(far.outcomes(), [(0, Status::Success)]);
     });

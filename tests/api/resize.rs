@@ -19,17 +19,12 @@ struct Writer {
 impl Writer {
     fn new(rig: &Rig, cq: CompletionQueue) -> Self {
         let end = rig.end_on(cq, |it| it.depths(64, 1));
-        Self {
-            peer: rig.peer_of(&end.qp, |it| it),
-            end,
-            window: rig.window(8),
-        }
+        Self { peer: rig.peer_of(&end.qp, |it| it), end, window: rig.window(8) }
     }
 
     fn write(&mut self, ids: std::ops::Range<u64>) {
         for id in ids {
-            self.end
-                .post(Request::write(b"x", self.window.remote()).id(id));
+            self.end.post(Request::write(b"x", self.window.remote()).id(id));
         }
     }
 
@@ -56,10 +51,7 @@ fn resizes_keep_waiting_completions_in_order_and_events_working() {
             }
             writer.end.cq.arm();
             writer.write(waiting..depth);
-            assert_eq!(
-                channel.next_event(Duration::ZERO).unwrap(),
-                Some(writer.end.cq.id())
-            );
+            assert_eq!(channel.next_event(Duration::ZERO).unwrap(), Some(writer.end.cq.id()));
             writer.completes(0..depth);
         }
     });
@@ -91,10 +83,7 @@ fn a_refused_resize_leaves_the_cq_working() {
         refused(writer.end.cq.resize(100), &["resize_cq", "ulimit -l"]);
         let calls = rig.controls().calls();
         writer.end.cq.resize(8).unwrap();
-        assert_eq!(
-            (rig.controls().calls(), writer.end.cq.depth()),
-            (calls, depth)
-        );
+        assert_eq!((rig.controls().calls(), writer.end.cq.depth()), (calls, depth));
         writer.write(4..8);
         writer.completes(0..8);
     });
@@ -103,10 +92,7 @@ fn a_refused_resize_leaves_the_cq_working() {
 #[test]
 fn old_kernels_say_that_they_cannot_resize() {
     on(&[Profile::P4Linux5_10, Profile::P5Linux6_1], |rig| {
-        assert_eq!(
-            refused(rig.cq().resize(5000), &["resize_cq"]).errno(),
-            libc::EOPNOTSUPP
-        );
+        assert_eq!(refused(rig.cq().resize(5000), &["resize_cq"]).errno(), libc::EOPNOTSUPP);
     });
 }
 
@@ -137,19 +123,15 @@ fn after_a_late_cut_off(rig: &Rig) -> Writer {
         std::ptr::with_exposed_provenance_mut(ring + wire::CQE_BYTES + wire::CQE_TYPE_BYTE);
     let first_lap = 1;
     // SAFETY: the CQ keeps its old ring mapped, and this is how the device writes to it.
-    unsafe { AtomicU8::from_ptr(type_byte) }.store(
-        wire::Cqe::cut_off(1).0[wire::CQE_TYPE_BYTE] | first_lap,
-        Ordering::Release,
-    );
+    unsafe { AtomicU8::from_ptr(type_byte) }
+        .store(wire::Cqe::cut_off(1).0[wire::CQE_TYPE_BYTE] | first_lap, Ordering::Release);
     writer
 }
 
 /// Each profile waits out a time-out, so they do it side by side.
 fn on_modern_at_once(test: impl Fn(&Rig) + Sync) {
     std::thread::scope(|scope| {
-        MODERN
-            .chunks(1)
-            .for_each(|profile| _ = scope.spawn(|| on(profile, &test)))
+        MODERN.chunks(1).for_each(|profile| _ = scope.spawn(|| on(profile, &test)))
     });
 }
 

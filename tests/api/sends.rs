@@ -16,10 +16,7 @@ fn an_inline_wqe_has_one_slot_for_each_sixteen_bytes() {
             let message = pattern(length as u64, length);
             far.expect(0..1);
             near.post(Request::send(&message[..]));
-            assert_eq!(
-                usize::from(wire::sends(&trace)[0][2]),
-                2 + length.div_ceil(wire::SLOT)
-            );
+            assert_eq!(usize::from(wire::sends(&trace)[0][2]), 2 + length.div_ceil(wire::SLOT));
             assert!(near.done().buffer().is_none());
             assert_eq!(data(&far.done()), message);
         }
@@ -48,14 +45,8 @@ fn inline_data_over_the_limit_is_refused_and_leaves_the_ring_alone() {
         for length in [21, 4096] {
             let message = pattern(0, length);
             let posted = near.qp.send.post(Request::send(&message[..]));
-            let refusal = refused(
-                posted,
-                &["inline length", &length.to_string(), "limit is 20"],
-            );
-            assert_eq!(
-                (refusal.error.errno(), near.qp.send.room()),
-                (libc::EINVAL, room)
-            );
+            let refusal = refused(posted, &["inline length", &length.to_string(), "limit is 20"]);
+            assert_eq!((refusal.error.errno(), near.qp.send.room()), (libc::EINVAL, room));
         }
         far.expect(0..2);
         near.post(Request::send(&[7; 20]));
@@ -80,11 +71,7 @@ fn only_inline_requests_are_pushed() {
         }
         assert_eq!(
             rig.controls().pushes(),
-            if rig.adapter.profile() == Profile::P5 {
-                2
-            } else {
-                0
-            }
+            if rig.adapter.profile() == Profile::P5 { 2 } else { 0 }
         );
     });
 }
@@ -98,10 +85,7 @@ fn qps_beyond_the_push_buffers_do_without_until_one_is_freed() {
             end.done();
         };
         let mut pairs: Vec<_> = (0..10).map(|_| rig.pair()).collect();
-        pairs
-            .iter_mut()
-            .flat_map(|(near, far)| [near, far])
-            .for_each(write);
+        pairs.iter_mut().flat_map(|(near, far)| [near, far]).for_each(write);
         assert_eq!(rig.controls().pushes(), 15);
         pairs.clear();
         write(&mut rig.pair().0);
@@ -120,19 +104,14 @@ fn a_request_with_no_sges_has_no_length_and_takes_one_psn() {
         // SAFETY: the lists are empty.
         unsafe {
             batch.add_raw(Request::send(&[])).unwrap();
-            batch
-                .add_raw(Request::write_with_immediate(&[], window.remote(), 9))
-                .unwrap();
+            batch.add_raw(Request::write_with_immediate(&[], window.remote(), 9)).unwrap();
         }
         batch.add(Request::send(b"after")).unwrap();
         batch.commit();
         let sizes: Vec<_> = wire::sends(&trace).iter().map(|wqe| wqe[2]).collect();
         assert_eq!(sizes, [3, 2, 2, 3]);
         assert_eq!([(); 4].map(|()| far.done().byte_len()), [64, 0, 0, 5]);
-        assert_eq!(
-            far.qp.query().unwrap().recv_psn,
-            (first_psn + 4) % (1 << 24)
-        );
+        assert_eq!(far.qp.query().unwrap().recv_psn, (first_psn + 4) % (1 << 24));
     });
 }
 
@@ -140,17 +119,11 @@ fn a_request_with_no_sges_has_no_length_and_takes_one_psn() {
 fn sends_before_rts_are_refused_with_their_buffer() {
     on_every_profile(|rig| {
         let mut end = rig.end::<Rc>(|it| it);
-        let buffer = refused(
-            end.qp.send.post(Request::send(rig.buffer(b"early"))),
-            &["INIT", "RTS"],
-        )
-        .value;
+        let buffer =
+            refused(end.qp.send.post(Request::send(rig.buffer(b"early"))), &["INIT", "RTS"]).value;
         end.reset();
         let refusal = refused(end.qp.send.post(Request::send(buffer)), &["RESET", "RTS"]);
-        assert_eq!(
-            (refusal.error.errno(), &*refusal.value),
-            (libc::EINVAL, &b"early"[..])
-        );
+        assert_eq!((refusal.error.errno(), &*refusal.value), (libc::EINVAL, &b"early"[..]));
     });
 }
 
@@ -163,21 +136,16 @@ fn only_a_full_queue_is_reported_as_full() {
             near.post(Request::write(b"fill", window.remote()).id(id));
         }
         for sges in [3, 14, 64] {
-            let posted = near.qp.send.post(Request::write(
-                rig.chain(&vec![0; sges], 1),
-                window.remote(),
-            ));
+            let posted =
+                near.qp.send.post(Request::write(rig.chain(&vec![0; sges], 1), window.remote()));
             let refusal = refused(posted, &[&format!("number of SGEs is {sges}")]);
             assert_eq!(
                 (refusal.error.errno(), refusal.value.segments().count()),
                 (libc::EINVAL, sges)
             );
         }
-        let full = refused(
-            near.qp.send.post(Request::write(b"more", window.remote())),
-            &["full"],
-        )
-        .error;
+        let full =
+            refused(near.qp.send.post(Request::write(b"more", window.remote())), &["full"]).error;
         assert!(matches!(full, Error::QueueFull { .. }) && full.errno() == libc::ENOMEM);
         assert_eq!(near.outcomes(), all(0..depth, Status::Success));
     });
@@ -188,9 +156,7 @@ fn small_requests_in_a_queue_for_large_ones_each_come_back_once() {
     on_every_profile(|rig| {
         let ((mut near, _far), window) = (rig.pair_with(|it| it.sges(6, 1)), rig.window(8));
         let write = |id| Request::write(b"x", window.remote()).id(id);
-        let taken = (0..1000)
-            .take_while(|&id| near.qp.send.post(write(id)).is_ok())
-            .count() as u64;
+        let taken = (0..1000).take_while(|&id| near.qp.send.post(write(id)).is_ok()).count() as u64;
         assert_eq!(taken, near.qp.capacity().send_depth.into());
         assert_eq!(near.outcomes(), all(0..taken, Status::Success));
     });
@@ -209,17 +175,10 @@ fn a_queue_holds_its_depth_lap_after_lap_with_every_eighth_signalled() {
                 rig.controls().pause();
                 for id in ids.clone() {
                     let write = Request::write(&[1; 96], window.remote()).id(id);
-                    near.post(if signalled(&id) {
-                        write
-                    } else {
-                        write.unsignaled()
-                    });
+                    near.post(if signalled(&id) { write } else { write.unsignaled() });
                 }
                 rig.controls().resume();
-                assert_eq!(
-                    near.outcomes(),
-                    all(ids.clone().filter(signalled), Status::Success)
-                );
+                assert_eq!(near.outcomes(), all(ids.clone().filter(signalled), Status::Success));
             }
         }
     });
@@ -229,23 +188,12 @@ fn a_queue_holds_its_depth_lap_after_lap_with_every_eighth_signalled() {
 fn unsignalled_buffers_come_back_with_the_next_completion() {
     on_every_profile(|rig| {
         let ((mut near, _far), window) = (rig.pair(), rig.window(8));
-        near.post(
-            Request::write(rig.buffer(b"held"), window.remote())
-                .id(1)
-                .unsignaled(),
-        );
-        near.post(
-            Request::write(b"copied", window.remote())
-                .id(2)
-                .unsignaled(),
-        );
+        near.post(Request::write(rig.buffer(b"held"), window.remote()).id(1).unsignaled());
+        near.post(Request::write(b"copied", window.remote()).id(2).unsignaled());
         assert_eq!(near.outcomes(), []);
         near.post(Request::write(b"last", window.remote()).id(3));
         let (held, last) = (near.done(), near.done());
-        assert_eq!(
-            (held.id(), held.is_signaled(), data(&held)),
-            (1, false, b"held".to_vec())
-        );
+        assert_eq!((held.id(), held.is_signaled(), data(&held)), (1, false, b"held".to_vec()));
         assert_eq!((last.id(), last.is_signaled()), (3, true));
     });
 }
@@ -271,10 +219,8 @@ fn a_p4_ud_qp_is_refreshed_before_it_stalls() {
     const STALLS_AFTER: u32 = 1 << 23;
     const BATCH: u32 = 4096;
     on(&[Profile::P4], |rig| {
-        let (mut end, way) = (
-            rig.end::<bnxt_re::Ud>(|it| it.depths(BATCH, 1)),
-            rig.address_handle(),
-        );
+        let (mut end, way) =
+            (rig.end::<bnxt_re::Ud>(|it| it.depths(BATCH, 1)), rig.address_handle());
         end.qp.activate(QKEY).unwrap();
         // With the link down the adapter has least to do for each.
         rig.controls().set_port_up(false);
@@ -310,9 +256,7 @@ fn posting_and_polling_neither_allocate_nor_enter_the_kernel() {
         for _ in 0..3000 {
             srq.post(0, buffers.pop().unwrap()).unwrap();
             let mut batch = near.qp.send.batch();
-            batch
-                .add(Request::write(b"inline", window.remote()).unsignaled())
-                .unwrap();
+            batch.add(Request::write(b"inline", window.remote()).unsignaled()).unwrap();
             batch.add(Request::send(buffers.pop().unwrap())).unwrap();
             batch.commit();
             near.qp.recv.post(0, buffers.pop().unwrap()).unwrap();
@@ -323,9 +267,6 @@ fn posting_and_polling_neither_allocate_nor_enter_the_kernel() {
         }
         assert_eq!((spy::allocations(), spy::commands()), before);
         drop(rig.space(1));
-        assert!(
-            spy::allocations() > before.0 && spy::commands() > before.1,
-            "the spy is blind"
-        );
+        assert!(spy::allocations() > before.0 && spy::commands() > before.1, "the spy is blind");
     });
 }

@@ -14,20 +14,11 @@ fn follow_the_model(mut random: Rng) {
         match random.u8(..8) {
             0..4 => {
                 producer.take_credit(random.u32(1..50));
-                assert_eq!(
-                    producer.has_credit(),
-                    published.len() + staged.len() < depth as usize
-                );
+                assert_eq!(producer.has_credit(), published.len() + staged.len() < depth as usize);
                 if producer.has_credit() {
                     // SAFETY: there is credit.
                     unsafe {
-                        producer.push(
-                            Record {
-                                id,
-                                ..Record::default()
-                            },
-                            Some(token.clone()),
-                        )
+                        producer.push(Record { id, ..Record::default() }, Some(token.clone()))
                     };
                     staged.push(id);
                 }
@@ -37,10 +28,7 @@ fn follow_the_model(mut random: Rng) {
                 published.extend(staged.drain(..));
             }
             5 => assert_eq!(producer.pop().flatten().is_some(), staged.pop().is_some()),
-            _ => assert_eq!(
-                consumer.pop().map(|(record, _)| record.id),
-                published.pop_front()
-            ),
+            _ => assert_eq!(consumer.pop().map(|(record, _)| record.id), published.pop_front()),
         }
         let held = published.len() + staged.len();
         assert_eq!(

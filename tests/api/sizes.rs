@@ -11,10 +11,7 @@ use crate::support::*;
 /// Small depths, those around powers of two with and without the reserve, the limit, and some at random.
 fn depths(most: u32, random: &mut Rng) -> Vec<u32> {
     let edges = [1, 2, 126, 127, 128, 255, 256, 383, 384, most];
-    edges
-        .into_iter()
-        .chain((0..6).map(|_| random.u32(1..=most.min(3000))))
-        .collect()
+    edges.into_iter().chain((0..6).map(|_| random.u32(1..=most.min(3000)))).collect()
 }
 
 /// Posts until it is refused, and returns how many were taken.
@@ -30,10 +27,7 @@ fn go_round(rig: &Rig, depth: u32, shape: impl Fn(QpConfig) -> QpConfig) {
     connect_impatiently(&near.qp, &far.qp, 0, 7);
     let capacity = near.qp.capacity();
     let receives = capacity.recv_depth;
-    assert!(
-        capacity.send_depth >= depth && receives >= depth,
-        "{capacity:?} for {depth}"
-    );
+    assert!(capacity.send_depth >= depth && receives >= depth, "{capacity:?} for {depth}");
     let (message, window) = (pattern(0, capacity.inline_bytes as usize), rig.window(256));
     let (count, mut taken) = (capacity.send_depth, receives);
     for _ in 0..2 + 600 / count {
@@ -64,16 +58,11 @@ fn send_and_receive_rings_agree_with_the_kernel_up_to_the_limits() {
         for depth in depths(limits.queue_depth, &mut random) {
             let (sges, inline) = match depth == limits.queue_depth {
                 true => (limits.sges, limits.inline_bytes),
-                false => (
-                    random.u32(..=limits.sges),
-                    random.u32(..=limits.inline_bytes),
-                ),
+                false => (random.u32(..=limits.sges), random.u32(..=limits.inline_bytes)),
             };
             println!("depth {depth}, {sges} SGEs, {inline} bytes inline");
             go_round(rig, depth, |it| {
-                it.depths(depth, depth)
-                    .sges(sges, sges)
-                    .inline_bytes(inline)
+                it.depths(depth, depth).sges(sges, sges).inline_bytes(inline)
             });
         }
     });
@@ -84,10 +73,7 @@ fn srq_rings_agree_with_the_kernel_up_to_the_limits() {
     on_every_profile(|rig| {
         let (limits, mut random) = (rig.context.limits(), Rng::with_seed(2));
         for depth in depths(limits.srq_depth, &mut random) {
-            let srq = rig
-                .pd
-                .create_srq(depth, random.u32(..=limits.srq_sges))
-                .unwrap();
+            let srq = rig.pd.create_srq(depth, random.u32(..=limits.srq_sges)).unwrap();
             let mut near = rig.end(|it| it);
             let mut far = rig.peer_of(&near.qp, |it| it.srq(&srq));
             // SAFETY: the list is empty.
@@ -113,14 +99,12 @@ fn cq_rings_agree_with_the_kernel_up_to_the_limit() {
             assert!(held >= depth);
             for count in [held, held.min(5000), held.min(5000)] {
                 (0..count).for_each(|_| {
-                    rig.controls()
-                        .inject_cqe(qp, bnxt_re_sim::Side::Send, terminal.0)
+                    rig.controls().inject_cqe(qp, bnxt_re_sim::Side::Send, terminal.0)
                 });
                 assert_eq!(end.outcomes(), []);
             }
             // Only a poller that has kept in step finds this one.
-            rig.controls()
-                .inject_cqe(qp, bnxt_re_sim::Side::Send, wire::Cqe::of_type(5).0);
+            rig.controls().inject_cqe(qp, bnxt_re_sim::Side::Send, wire::Cqe::of_type(5).0);
             refused(end.cq.poll(), &["type is unknown"]);
             assert_eq!(rig.events(), []);
         }
@@ -136,20 +120,13 @@ fn capacities_are_what_was_asked_for_and_a_queue_may_be_empty() {
                 rig.end::<bnxt_re::Rc>(|it| it.depths(0, 0).sges(sges, sges).inline_bytes(inline));
             let capacity = end.qp.capacity();
             assert_eq!(
-                (
-                    capacity.send_sges,
-                    capacity.recv_sges,
-                    capacity.inline_bytes
-                ),
+                (capacity.send_sges, capacity.recv_sges, capacity.inline_bytes),
                 (sges, sges, inline)
             );
             refused(end.qp.recv.post(0, rig.space(1)), &["full"]);
             end.fail();
             let taken = std::iter::from_fn(|| end.qp.send.post(Request::send(b"")).ok()).count();
-            assert_eq!(
-                end.outcomes(),
-                all(vec![0; capacity.send_depth as usize], Status::Flushed)
-            );
+            assert_eq!(end.outcomes(), all(vec![0; capacity.send_depth as usize], Status::Flushed));
             assert_eq!(taken as u32, capacity.send_depth);
         }
     });

@@ -14,9 +14,7 @@ use bnxt_re_sim::{Adapter, Profile};
 use crate::support::*;
 
 fn leaking(test: impl Fn(&Rig)) {
-    Profile::ALL
-        .iter()
-        .for_each(|&profile| on_adapter_leaking(&Adapter::new(profile), &test));
+    Profile::ALL.iter().for_each(|&profile| on_adapter_leaking(&Adapter::new(profile), &test));
 }
 
 /// New memory, which is likely to have the addresses and keys of what was freed last.
@@ -35,18 +33,13 @@ fn a_forgotten_batch_keeps_its_buffers_until_a_later_post_or_a_reset() {
         let ((mut near, _far), window) = (rig.pair(), rig.window(8));
         let forget_one = |near: &mut End, id| {
             let mut batch = near.qp.send.batch();
-            batch
-                .add(Request::write(rig.buffer(b"orphan"), window.remote()).id(id))
-                .unwrap();
+            batch.add(Request::write(rig.buffer(b"orphan"), window.remote()).id(id)).unwrap();
             forget(batch);
         };
         forget_one(&mut near, 0);
         assert!(near.qp.send.batch().abort().is_empty() && near.outcomes().is_empty());
         near.post(Request::write(b"", window.remote()).id(1));
-        assert_eq!(
-            (data(&near.done()), near.done().id()),
-            (b"orphan".to_vec(), 1)
-        );
+        assert_eq!((data(&near.done()), near.done().id()), (b"orphan".to_vec(), 1));
         forget_one(&mut near, 2);
         assert_eq!(outcomes(&near.reset()), [(2, Status::Flushed)]);
     });
@@ -59,17 +52,12 @@ fn a_panic_in_a_batch_takes_it_back() {
         let room = near.qp.send.room();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let mut batch = near.qp.send.batch();
-            batch
-                .add(Request::write(rig.buffer(b"half"), window.remote()))
-                .unwrap();
+            batch.add(Request::write(rig.buffer(b"half"), window.remote())).unwrap();
             resume_unwind(Box::new(()));
         }));
         assert!(outcome.is_err() && near.qp.send.room() == room);
         near.post(Request::write(b"ok", window.remote().offset(6)).id(1));
-        assert_eq!(
-            (near.done().id(), contents(&window)),
-            (1, b"\0\0\0\0\0\0ok".to_vec())
-        );
+        assert_eq!((near.done().id(), contents(&window)), (1, b"\0\0\0\0\0\0ok".to_vec()));
     });
 }
 
@@ -105,10 +93,8 @@ fn objects_can_be_dropped_in_any_order_while_traffic_is_pending() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..30 {
             let own = Rig::new(&rig.adapter, rig.adapter.open().unwrap());
-            let (channel, srq) = (
-                own.context.create_channel().unwrap(),
-                own.pd.create_srq(4, 1).unwrap(),
-            );
+            let (channel, srq) =
+                (own.context.create_channel().unwrap(), own.pd.create_srq(4, 1).unwrap());
             let (recv_cq, window) = (channel.create_cq(16).unwrap(), own.window(256));
             let mut near = own.end(|it| it.recv_cq(&recv_cq));
             let mut far = own.peer_of(&near.qp, |it| it.srq(&srq));
@@ -152,8 +138,7 @@ fn a_qp_works_on_when_its_cq_and_one_half_are_gone() {
         let (others, window) = (bystanders(rig), rig.window(8));
         near.post(Request::send(&[0xff; 96]));
         near.done();
-        send.post(Request::write(b"unpolled", window.remote()))
-            .unwrap();
+        send.post(Request::write(b"unpolled", window.remote())).unwrap();
         assert_eq!(contents(&window), b"unpolled");
         assert_untouched(&others);
     });
@@ -184,9 +169,7 @@ fn swapped_halves_cannot_be_reset_or_closed() {
         refused(one.reset([&mut cq]), &["different QPs"]);
         let mut one = refused(one.close([&mut cq]), &["different QPs"]).value;
         assert!(drain(&mut cq).is_empty());
-        one.send
-            .post(Request::send(b"intact").unsignaled())
-            .unwrap();
+        one.send.post(Request::send(b"intact").unsignaled()).unwrap();
         assert_eq!(data(&next(&mut cq)), b"intact");
     });
 }
@@ -199,11 +182,8 @@ fn a_buffer_of_another_domain_or_context_is_refused_anywhere_in_a_chain() {
         for context in [&rig.context, &rig.adapter.open().unwrap(), &elsewhere] {
             let pd = context.alloc_pd().unwrap();
             let foreign = || pd.buffer(8).unwrap();
-            for buffer in [
-                foreign(),
-                foreign().chain(rig.space(8)),
-                rig.space(8).chain(foreign()),
-            ] {
+            for buffer in [foreign(), foreign().chain(rig.space(8)), rig.space(8).chain(foreign())]
+            {
                 let fault = &["another protection domain"];
                 let buffer =
                     refused(near.qp.send.post(Request::read(buffer, NOWHERE)), fault).value;
@@ -232,23 +212,16 @@ fn a_cq_or_srq_of_another_context_is_refused() {
 #[test]
 fn a_reused_key_gives_no_peer_a_way_into_a_buffer() {
     for &profile in Profile::ALL {
-        on_adapter(
-            Adapter::builder(profile).reuse_keys(true).build().unwrap(),
-            |rig| {
-                let (mut near, _far) = rig.pair();
-                let rkey = rig.pd.expose(256, Access::all()).unwrap().remote().rkey;
-                let victims = [rig.space(256)];
-                let address = victims[0].as_ptr().addr() as u64;
-                near.post(Request::write(&[0xff; 96], Remote { address, rkey }));
-                assert_eq!(near.next().status(), Status::RemoteAccess);
-                assert!(
-                    rig.adapter.violations()[0]
-                        .message
-                        .contains("lacks REMOTE_WRITE")
-                );
-                assert_untouched(&victims);
-            },
-        );
+        on_adapter(Adapter::builder(profile).reuse_keys(true).build().unwrap(), |rig| {
+            let (mut near, _far) = rig.pair();
+            let rkey = rig.pd.expose(256, Access::all()).unwrap().remote().rkey;
+            let victims = [rig.space(256)];
+            let address = victims[0].as_ptr().addr() as u64;
+            near.post(Request::write(&[0xff; 96], Remote { address, rkey }));
+            assert_eq!(near.next().status(), Status::RemoteAccess);
+            assert!(rig.adapter.violations()[0].message.contains("lacks REMOTE_WRITE"));
+            assert_untouched(&victims);
+        });
     }
 }
 
@@ -267,19 +240,13 @@ fn a_buffer_that_was_handed_back_is_never_written_again() {
                 "reset" => near.reset(),
                 "close" => near.qp.close([&mut near.cq]).unwrap(),
                 _ => {
-                    near.qp
-                        .modify(&QpAttributes::new().state(QpState::Error))
-                        .unwrap();
+                    near.qp.modify(&QpAttributes::new().state(QpState::Error)).unwrap();
                     drain(&mut near.cq)
                 }
             };
-            let mut buffers: Vec<_> = returned
-                .into_iter()
-                .flat_map(|it| it.into_buffer())
-                .collect();
-            buffers
-                .iter_mut()
-                .for_each(|buffer| buffer.set_len(256).unwrap());
+            let mut buffers: Vec<_> =
+                returned.into_iter().flat_map(|it| it.into_buffer()).collect();
+            buffers.iter_mut().for_each(|buffer| buffer.set_len(256).unwrap());
             rig.controls().resume();
             assert_eq!(buffers.len(), 2);
             assert_untouched(&buffers);
@@ -291,10 +258,7 @@ fn a_buffer_that_was_handed_back_is_never_written_again() {
 fn a_very_long_chain_is_refused_and_dropped_without_overflowing_the_stack() {
     on(&[Profile::P7], |rig| {
         let buffers = rig.pd.buffers(200_000, 1).unwrap();
-        let chain = buffers
-            .into_iter()
-            .reduce(|rest, buffer| buffer.chain(rest))
-            .unwrap();
+        let chain = buffers.into_iter().reduce(|rest, buffer| buffer.chain(rest)).unwrap();
         refused(rig.pair().0.qp.recv.post(0, chain), &["SGEs is 200000"]);
     });
 }
@@ -304,11 +268,7 @@ fn posters_and_pollers_on_their_own_threads_pass_each_buffer_on_once() {
     const MESSAGES: u64 = 1500;
     on_every_profile(|rig| {
         let srq = rig.pd.create_srq(8, 1).unwrap();
-        rig.pd
-            .buffers(8, 8)
-            .unwrap()
-            .into_iter()
-            .for_each(|buffer| srq.post(0, buffer).unwrap());
+        rig.pd.buffers(8, 8).unwrap().into_iter().for_each(|buffer| srq.post(0, buffer).unwrap());
         std::thread::scope(|scope| {
             for _ in 0..2 {
                 let (mut send_cq, srq) = (rig.cq(), &srq);

@@ -72,10 +72,7 @@ async fn cancelled_waits_lose_no_request_completion_or_end() {
 
     cancel(called.wait_for_end_async()).await;
     drop(calling);
-    timeout(PATIENCE, called.wait_for_end_async())
-        .await
-        .unwrap()
-        .unwrap();
+    timeout(PATIENCE, called.wait_for_end_async()).await.unwrap().unwrap();
 }
 
 #[tokio::test]
@@ -107,8 +104,5 @@ async fn a_cancelled_accept_does_not_leave_the_client_waiting() {
 #[tokio::test]
 async fn a_cq_without_a_channel_cannot_be_awaited() {
     let error = open().create_cq(1).unwrap().wait_async().await.unwrap_err();
-    assert_eq!(
-        error.to_string(),
-        "wait_async: the CQ was not made on a completion channel"
-    );
+    assert_eq!(error.to_string(), "wait_async: the CQ was not made on a completion channel");
 }

@@ -22,9 +22,7 @@ fn establish(context: &Context) -> [(End, Connection); 2] {
     let (mut client, mut server) = (End::new(context), End::new(context));
     let serving = thread::spawn(move || {
         let request = listener.next_request(PATIENCE).unwrap().unwrap();
-        let connection = request
-            .accept(&mut server.qp, b"welcome", PATIENCE)
-            .unwrap();
+        let connection = request.accept(&mut server.qp, b"welcome", PATIENCE).unwrap();
         (server, connection)
     });
     let connection = client.connect(address).unwrap();
@@ -55,10 +53,7 @@ fn the_handshake_lets_each_end_read_as_much_as_the_adapter_allows() {
         let status = end.qp.query().unwrap();
         assert_eq!(status.state, QpState::ReadyToSend);
         let reads = context.limits().reads_in_flight;
-        assert_eq!(
-            (status.incoming_reads, status.outgoing_reads),
-            (reads, reads)
-        );
+        assert_eq!((status.incoming_reads, status.outgoing_reads), (reads, reads));
     }
 }
 
@@ -87,10 +82,7 @@ fn a_port_with_no_listener_refuses() {
     let context = open();
     let (_, address) = listen(&context);
     let error = End::new(&context).connect(address).unwrap_err();
-    assert_eq!(
-        error.to_string(),
-        "connect: nothing listens there (reject reason 8)"
-    );
+    assert_eq!(error.to_string(), "connect: nothing listens there (reject reason 8)");
     assert_eq!(error.errno(), libc::ECONNREFUSED);
 }
 
@@ -107,12 +99,7 @@ fn a_rejection_carries_private_data_and_leaves_the_qp_fit_for_another_try() {
     });
 
     for expected in [&b"busy\0"[..], b"\0"] {
-        let Err(Error::Rejected {
-            reason,
-            private_data,
-            ..
-        }) = client.connect(address)
-        else {
+        let Err(Error::Rejected { reason, private_data, .. }) = client.connect(address) else {
             panic!("the request was not rejected");
         };
         assert!(reason == 28 && private_data.starts_with(expected));
@@ -127,10 +114,7 @@ fn a_request_that_timed_out_is_withdrawn() {
     let (listener, address) = listen(&context);
     let (mut client, mut server) = (End::new(&context), End::new(&context));
     assert!(listener.next_request(Duration::ZERO).unwrap().is_none());
-    let error = client
-        .qp
-        .connect_to(address, b"", Duration::ZERO)
-        .unwrap_err();
+    let error = client.qp.connect_to(address, b"", Duration::ZERO).unwrap_err();
     assert_eq!(error.errno(), libc::ETIMEDOUT);
 
     let request = listener.next_request(PATIENCE).unwrap().unwrap();
@@ -143,10 +127,7 @@ fn a_request_that_timed_out_is_withdrawn() {
 fn a_port_is_in_use_until_its_listener_is_dropped() {
     let context = open();
     let (listener, address) = listen(&context);
-    assert_eq!(
-        context.listen(address).unwrap_err().errno(),
-        libc::EADDRINUSE
-    );
+    assert_eq!(context.listen(address).unwrap_err().errno(), libc::EADDRINUSE);
     drop(listener);
     assert_eq!(context.listen(address).unwrap().local_addr(), address);
 }
@@ -156,9 +137,7 @@ fn misuse_is_named() {
     let context = open();
     let [(mut client, calling), (server, _called)] = establish(&context);
     let address = calling.peer_addr();
-    let too_long = End::new(&context)
-        .qp
-        .connect_to(address, &[0; 57], PATIENCE);
+    let too_long = End::new(&context).qp.connect_to(address, &[0; 57], PATIENCE);
     assert_eq!(
         too_long.unwrap_err().to_string(),
         "connect: private_data's length is 57, but the limit is 56"
@@ -168,10 +147,7 @@ fn misuse_is_named() {
         "connect: the QP is in RTS, but must be in INIT"
     );
     let error = calling.disconnect(&server.qp).unwrap_err().to_string();
-    assert!(
-        error.starts_with("disconnect: the connection is of QP"),
-        "{error}"
-    );
+    assert!(error.starts_with("disconnect: the connection is of QP"), "{error}");
 }
 
 #[test]
@@ -181,10 +157,7 @@ fn unplugging_the_adapter_ends_every_wait() {
     let (listener, _) = listen(&context);
     let ends = establish(&context);
     adapter.controls().remove_device();
-    assert_eq!(
-        listener.next_request(PATIENCE).unwrap_err().errno(),
-        libc::ENODEV
-    );
+    assert_eq!(listener.next_request(PATIENCE).unwrap_err().errno(), libc::ENODEV);
     for (_end, mut connection) in ends {
         assert!(connection.wait_for_end(PATIENCE).unwrap());
     }

@@ -40,9 +40,6 @@ impl End {
     }
 
     fn send(&mut self, message: &[u8]) {
-        self.qp
-            .send
-            .post(Request::send(message).unsignaled())
-            .unwrap();
+        self.qp.send.post(Request::send(message).unsignaled()).unwrap();
     }
 }

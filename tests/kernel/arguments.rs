@@ -27,29 +27,16 @@ type Case = (&'static str, fn(&Session) -> i32);
 
 fn raw(session: &Session, number: u32, request: impl IntoBytes + Immutable) -> i32 {
     // SAFETY: no request here holds an address.
-    errno(unsafe {
-        session
-            .uverbs
-            .execute::<DriverReply, ()>("raw", number, &request, &())
-    })
+    errno(unsafe { session.uverbs.execute::<DriverReply, ()>("raw", number, &request, &()) })
 }
 
 fn destroy(session: &Session, number: u32, handle: u32) -> i32 {
     match number {
         // SAFETY: the request holds no address.
         DEALLOC_PD | DEREG_MR | DESTROY_AH => errno(unsafe {
-            session
-                .uverbs
-                .execute::<(), ()>("destroy", number, &Handle { handle }, &())
+            session.uverbs.execute::<(), ()>("destroy", number, &Handle { handle }, &())
         }),
-        _ => raw(
-            session,
-            number,
-            HandleWithReply {
-                handle,
-                ..Default::default()
-            },
-        ),
+        _ => raw(session, number, HandleWithReply { handle, ..Default::default() }),
     }
 }
 
@@ -159,10 +146,7 @@ const DIFFERENT: &[(i32, i32, Case)] = &[
 ];
 
 fn raw_query_with_mask(session: &Session) -> i32 {
-    let request = ExQueryDevice {
-        comp_mask: 1,
-        reserved: 0,
-    };
+    let request = ExQueryDevice { comp_mask: 1, reserved: 0 };
     let uverbs = &session.uverbs;
     // SAFETY: the request holds no address.
     errno(unsafe {
@@ -172,9 +156,7 @@ fn raw_query_with_mask(session: &Session) -> i32 {
 
 fn check(cases: impl Iterator<Item = (i32, Case)> + Clone) {
     both_ways(|session| {
-        let outcomes = cases
-            .clone()
-            .map(|(expected, (name, run))| (name, expected, run(session)));
+        let outcomes = cases.clone().map(|(expected, (name, run))| (name, expected, run(session)));
         let faults: Vec<_> = outcomes
             .filter(|(_, expected, actual)| expected != actual)
             .map(|(name, expected, actual)| format!("{name}: errno {actual}, not {expected}"))
@@ -199,16 +181,8 @@ fn each_kernel_follows_its_driver_where_that_decides() {
 #[test]
 fn the_dma_buf_method_is_understood_up_to_its_pd() {
     both_ways(|session| {
-        let range = DmaBuf {
-            fd: session.async_events.as_fd(),
-            offset: 0,
-            length: 1,
-            iova: 0,
-        };
+        let range = DmaBuf { fd: session.async_events.as_fd(), offset: 0, length: 1, iova: 0 };
         let expected = if session.by_ioctl { ENOENT } else { ENOTTY };
-        assert_eq!(
-            errno(session.uverbs.reg_dmabuf_mr(ABSENT, &range, 0)),
-            expected
-        );
+        assert_eq!(errno(session.uverbs.reg_dmabuf_mr(ABSENT, &range, 0)), expected);
     });
 }

@@ -27,15 +27,8 @@ fn the_plain_and_the_extended_query_agree_with_sysfs() {
         let (extended, ()) = session.uverbs.query_device_ex().unwrap();
         assert_eq!(extended.base, plain);
         assert_eq!(extended.response_length as usize, size_of_val(&extended));
-        let guid = session
-            .device
-            .attribute("node_guid")
-            .unwrap()
-            .replace(':', "");
-        assert_eq!(
-            guid,
-            format!("{:016x}", u64::from_be_bytes(plain.node_guid))
-        );
+        let guid = session.device.attribute("node_guid").unwrap().replace(':', "");
+        assert_eq!(guid, format!("{:016x}", u64::from_be_bytes(plain.node_guid)));
         assert_eq!(plain.phys_port_cnt, 1);
     });
 }
@@ -46,12 +39,7 @@ fn the_port_is_active_ethernet() {
         let port = session.uverbs.query_port(PORT).unwrap().base;
         assert_eq!((port.state, port.link_layer), (PORT_ACTIVE, LINK_ETHERNET));
         assert!((1..=port.max_mtu).contains(&port.active_mtu));
-        assert!(
-            session
-                .device
-                .gids(PORT, port.gid_tbl_len)
-                .contains(&session.gid)
-        );
+        assert!(session.device.gids(PORT, port.gid_tbl_len).contains(&session.gid));
     });
 }
 
@@ -69,10 +57,7 @@ fn each_kind_of_object_is_made_and_destroyed() {
             session.srq(|_| ()).unwrap(),
             session.qp(|_| ()).unwrap().0,
         ];
-        for object in others
-            .iter()
-            .chain([&first, &second, &session.cq, &session.pd])
-        {
+        for object in others.iter().chain([&first, &second, &session.cq, &session.pd]) {
             object.destroy().unwrap();
         }
     });
@@ -86,9 +71,7 @@ fn a_cq_is_resized() {
 #[test]
 fn an_srq_has_at_least_what_was_asked() {
     both_ways(|session| {
-        let srq = session
-            .srq(|it| (it.max_wr, it.max_sge) = (100, 3))
-            .unwrap();
+        let srq = session.srq(|it| (it.max_wr, it.max_sge) = (100, 3)).unwrap();
         let reply = session.uverbs.query_srq(srq.handle()).unwrap();
         assert!((100..=128).contains(&reply.max_wr), "{reply:?}");
         assert_eq!((reply.max_sge, reply.srq_limit), (3, 0));
@@ -101,26 +84,14 @@ fn a_query_gives_back_what_modifications_have_set() {
         let query = |qp_type| {
             let qp = Qp::new(session, qp_type, QpState::ReadyToSend);
             let all = QpMask::all() - QpMask::RATE_LIMIT;
-            session
-                .uverbs
-                .query_qp(qp.object.handle(), all.bits())
-                .unwrap()
+            session.uverbs.query_qp(qp.object.handle(), all.bits()).unwrap()
         };
         let rc = query(QpType::Rc);
         assert_eq!(rc.qp_state, QpState::ReadyToSend as u8);
-        assert_eq!(
-            (rc.dest.dgid, rc.dest.sgid_index),
-            (session.route().dgid, session.gid.index)
-        );
+        assert_eq!((rc.dest.dgid, rc.dest.sgid_index), (session.route().dgid, session.gid.index));
         assert_eq!((rc.dest_qp_num, rc.rq_psn, rc.sq_psn), (PEER_QP, 7, 9));
-        assert_eq!(
-            (rc.path_mtu, rc.max_rd_atomic, rc.max_dest_rd_atomic),
-            (2, 4, 8)
-        );
-        assert_eq!(
-            (rc.min_rnr_timer, rc.timeout, rc.retry_cnt, rc.rnr_retry),
-            (12, 14, 6, 5)
-        );
+        assert_eq!((rc.path_mtu, rc.max_rd_atomic, rc.max_dest_rd_atomic), (2, 4, 8));
+        assert_eq!((rc.min_rnr_timer, rc.timeout, rc.retry_cnt, rc.rnr_retry), (12, 14, 6, 5));
         assert_eq!(query(QpType::Ud).qkey, QKEY);
     });
 }

@@ -25,9 +25,7 @@ fn new_id(device: &SysfsDevice) -> CmId {
 }
 
 fn errno<T>(outcome: io::Result<T>) -> i32 {
-    outcome
-        .err()
-        .map_or(0, |error| error.raw_os_error().unwrap())
+    outcome.err().map_or(0, |error| error.raw_os_error().unwrap())
 }
 
 fn offer(qp_num: u32, private_data: &[u8]) -> ConnParam {
@@ -45,10 +43,7 @@ fn offer(qp_num: u32, private_data: &[u8]) -> ConnParam {
 
 #[track_caller]
 fn expect(id: &CmId, kind: u32, status: i32) -> (Event, ConnParam) {
-    let event = id
-        .next_event(Deadline::after(Duration::from_secs(60)))
-        .unwrap()
-        .unwrap();
+    let event = id.next_event(Deadline::after(Duration::from_secs(60))).unwrap().unwrap();
     assert_eq!((event.kind, event.status), (kind, status));
     (event, ConnParam::read_from_prefix(&event.param).unwrap().0)
 }
@@ -56,8 +51,7 @@ fn expect(id: &CmId, kind: u32, status: i32) -> (Event, ConnParam) {
 /// An ID on a port that the kernel has chosen, and its address.
 fn bound(device: &SysfsDevice) -> (CmId, SocketAddr) {
     let id = new_id(device);
-    id.bind((own_gid(device).gid.to_canonical(), 0).into())
-        .unwrap();
+    id.bind((own_gid(device).gid.to_canonical(), 0).into()).unwrap();
     let address = id.route().unwrap().source.get().unwrap();
     assert_ne!(address.port(), 0);
     (id, address)
@@ -86,30 +80,16 @@ fn call(device: &SysfsDevice) -> (CmId, CmId) {
 
 /// Checks the attributes that the kernel gives for a connection's QP.
 fn check_attributes(id: &CmId, peer_qp: u32) {
-    let states = [
-        QpState::Reset,
-        QpState::Init,
-        QpState::ReadyToReceive,
-        QpState::ReadyToSend,
-    ];
+    let states = [QpState::Reset, QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
     let [_, to_receive, to_send] = [1, 2, 3].map(|step| {
         let attributes = id.qp_attributes(states[step]).unwrap();
         let mask = QpMask::from_bits_retain(attributes.mask);
         check_move(QpType::Rc, states[step - 1], states[step], mask).unwrap();
         attributes
     });
-    assert_eq!(
-        (to_receive.dest_qp_num, to_receive.max_dest_rd_atomic),
-        (peer_qp, 2)
-    );
-    assert_eq!(
-        (to_receive.ah_attr.is_global, to_receive.ah_attr.port_num),
-        (1, 1)
-    );
-    assert_eq!(
-        (to_send.retry_cnt, to_send.rnr_retry, to_send.max_rd_atomic),
-        (6, 5, 2)
-    );
+    assert_eq!((to_receive.dest_qp_num, to_receive.max_dest_rd_atomic), (peer_qp, 2));
+    assert_eq!((to_receive.ah_attr.is_global, to_receive.ah_attr.port_num), (1, 1));
+    assert_eq!((to_send.retry_cnt, to_send.rnr_retry, to_send.max_rd_atomic), (6, 5, 2));
 }
 
 #[test]
@@ -118,18 +98,12 @@ fn a_connection_is_made_and_ended() {
     check_attributes(&server, CLIENT_QP);
     server.accept(offer(SERVER_QP, b"welcome")).unwrap();
     let (_, answer) = expect(&client, CONNECT_RESPONSE, 0);
-    assert_eq!(
-        (answer.qp_num, answer.private_data().len()),
-        (SERVER_QP, 196)
-    );
+    assert_eq!((answer.qp_num, answer.private_data().len()), (SERVER_QP, 196));
     assert!(answer.private_data().starts_with(b"welcome\0"));
     check_attributes(&client, SERVER_QP);
     client.confirm().unwrap();
     expect(&server, ESTABLISHED, 0);
-    assert_eq!(
-        server.route().unwrap().destination.get(),
-        client.route().unwrap().source.get()
-    );
+    assert_eq!(server.route().unwrap().destination.get(), client.route().unwrap().source.get());
 
     client.disconnect().unwrap();
     expect(&server, DISCONNECTED, 0);
@@ -161,47 +135,15 @@ fn commands_out_of_turn_get_the_same_errno_from_both_kernels() {
     let ((taken, address), fresh) = (bound(&device), || new_id(&device));
     let foreign = "198.51.100.1:0".parse().unwrap();
     let outcomes = [
-        (
-            "binding a taken port",
-            errno(fresh().bind(address)),
-            libc::EADDRINUSE,
-        ),
+        ("binding a taken port", errno(fresh().bind(address)), libc::EADDRINUSE),
         ("binding twice", errno(taken.bind(address)), libc::EINVAL),
-        (
-            "binding another's address",
-            errno(fresh().bind(foreign)),
-            libc::EADDRNOTAVAIL,
-        ),
-        (
-            "a route before an address",
-            errno(fresh().resolve_route()),
-            libc::EINVAL,
-        ),
-        (
-            "connecting before a route",
-            errno(taken.connect(offer(1, b""))),
-            libc::EINVAL,
-        ),
-        (
-            "accepting no call",
-            errno(taken.accept(offer(1, b""))),
-            libc::EINVAL,
-        ),
-        (
-            "rejecting no call",
-            errno(taken.reject(offer(1, b""))),
-            libc::EINVAL,
-        ),
-        (
-            "disconnecting no call",
-            errno(taken.disconnect()),
-            libc::EINVAL,
-        ),
-        (
-            "attributes with no device",
-            errno(fresh().qp_attributes(QpState::Init)),
-            libc::EINVAL,
-        ),
+        ("binding another's address", errno(fresh().bind(foreign)), libc::EADDRNOTAVAIL),
+        ("a route before an address", errno(fresh().resolve_route()), libc::EINVAL),
+        ("connecting before a route", errno(taken.connect(offer(1, b""))), libc::EINVAL),
+        ("accepting no call", errno(taken.accept(offer(1, b""))), libc::EINVAL),
+        ("rejecting no call", errno(taken.reject(offer(1, b""))), libc::EINVAL),
+        ("disconnecting no call", errno(taken.disconnect()), libc::EINVAL),
+        ("attributes with no device", errno(fresh().qp_attributes(QpState::Init)), libc::EINVAL),
         ("adopting no ID", errno(taken.adopt(0xffff)), libc::ENOENT),
         (
             "too much private data",

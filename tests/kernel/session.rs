@@ -47,8 +47,7 @@ pub fn device() -> SysfsDevice {
 /// A RoCE v2 GID for an address of this machine, an IPv4 one if there is any.
 pub fn own_gid(device: &SysfsDevice) -> GidEntry {
     let gids = device.gids(PORT, 8).into_iter().filter(|it| it.roce_v2);
-    gids.min_by_key(|it| it.gid.to_ipv4_mapped().is_none())
-        .unwrap()
+    gids.min_by_key(|it| it.gid.to_ipv4_mapped().is_none()).unwrap()
 }
 
 /// The errno of an outcome, or 0.
@@ -129,32 +128,18 @@ macro_rules! with_ring {
 }
 
 fn create_cq(uverbs: &Arc<Uverbs>, ring: u64, request: &CreateCq) -> Result<Object> {
-    let ring = CqRequest {
-        ring,
-        ..Default::default()
-    };
+    let ring = CqRequest { ring, ..Default::default() };
     with_ring!(uverbs, create_cq(request), ring).map(|(cq, _)| cq)
 }
 
 pub fn cq_request() -> CreateCq {
-    CreateCq {
-        cqe: 63,
-        comp_channel: -1,
-        ..Default::default()
-    }
+    CreateCq { cqe: 63, comp_channel: -1, ..Default::default() }
 }
 
 impl Session {
     pub fn open(device: SysfsDevice, by_ioctl: bool) -> Self {
-        let file = Box::new(OneWay {
-            file: device.open().unwrap(),
-            by_ioctl,
-        });
-        let driver = if is_soft_roce() {
-            DRIVER_RXE
-        } else {
-            DRIVER_BNXT_RE
-        };
+        let file = Box::new(OneWay { file: device.open().unwrap(), by_ioctl });
+        let driver = if is_soft_roce() { DRIVER_RXE } else { DRIVER_BNXT_RE };
         let uverbs = Arc::new(Uverbs::new(file, driver));
         let opened: Opened<DriverReply> = uverbs.get_context(&()).unwrap();
         let memory: MmapRaw = MmapMut::map_anon(MEMORY_BYTES).unwrap().into();
@@ -195,9 +180,7 @@ impl Session {
     }
 
     pub fn resize_cq(&self, handle: u32, cqe: u32) -> Result<DriverReply> {
-        let ring = ResizeCqRequest {
-            ring: self.address(),
-        };
+        let ring = ResizeCqRequest { ring: self.address() };
         with_ring!(&self.uverbs, resize_cq(handle, cqe), ring)
     }
 
@@ -218,26 +201,15 @@ impl Session {
         };
         change(&mut request);
         let ring = self.address();
-        let rings = QpRequest {
-            send_ring: ring,
-            recv_ring: ring,
-            ..Default::default()
-        };
+        let rings = QpRequest { send_ring: ring, recv_ring: ring, ..Default::default() };
         with_ring!(&self.uverbs, create_qp(&request), rings)
     }
 
     pub fn srq(&self, change: impl FnOnce(&mut CreateSrq)) -> Result<Object> {
-        let mut request = CreateSrq {
-            pd_handle: self.pd.handle(),
-            max_wr: 15,
-            max_sge: 2,
-            ..Default::default()
-        };
+        let mut request =
+            CreateSrq { pd_handle: self.pd.handle(), max_wr: 15, max_sge: 2, ..Default::default() };
         change(&mut request);
-        let ring = SrqRequest {
-            ring: self.address(),
-            srq_handle: 0,
-        };
+        let ring = SrqRequest { ring: self.address(), srq_handle: 0 };
         with_ring!(&self.uverbs, create_srq(&request), ring).map(|(srq, _)| srq)
     }
 

@@ -13,15 +13,8 @@ use crate::session::{PORT, Session, both_ways, errno};
 
 pub const QKEY: u32 = 0x1234;
 pub const PEER_QP: u32 = 0x56;
-const STATES: [QpState; 7] = [
-    Reset,
-    Init,
-    ReadyToReceive,
-    ReadyToSend,
-    SendQueueDrained,
-    SendQueueError,
-    Error,
-];
+const STATES: [QpState; 7] =
+    [Reset, Init, ReadyToReceive, ReadyToSend, SendQueueDrained, SendQueueError, Error];
 
 pub struct Qp<'a> {
     session: &'a Session,
@@ -51,11 +44,7 @@ impl<'a> Qp<'a> {
     }
 
     pub fn adopt(session: &'a Session, qp_type: QpType, object: Object, state: QpState) -> Self {
-        let qp = Self {
-            session,
-            qp_type,
-            object,
-        };
+        let qp = Self { session, qp_type, object };
         qp.restart_in(state);
         qp
     }
@@ -84,18 +73,11 @@ impl<'a> Qp<'a> {
             ..Default::default()
         };
         change(&mut base);
-        errno(self.session.uverbs.modify_qp(&ExModifyQp {
-            base,
-            ..Default::default()
-        }))
+        errno(self.session.uverbs.modify_qp(&ExModifyQp { base, ..Default::default() }))
     }
 
     fn restart_in(&self, state: QpState) {
-        let path = if state == Error {
-            &[Reset, Init, Error]
-        } else {
-            &STATES[..=state as usize]
-        };
+        let path = if state == Error { &[Reset, Init, Error] } else { &STATES[..=state as usize] };
         for &step in path {
             assert_eq!(self.move_to(step, |_| ()), 0, "to {step}");
             if step == SendQueueDrained {
@@ -106,16 +88,8 @@ impl<'a> Qp<'a> {
 
     fn await_drained(&self) {
         let (uverbs, start) = (&self.session.uverbs, Instant::now());
-        while uverbs
-            .query_qp(self.object.handle(), 1)
-            .unwrap()
-            .sq_draining
-            != 0
-        {
-            assert!(
-                start.elapsed() < Duration::from_secs(60),
-                "the QP does not drain"
-            );
+        while uverbs.query_qp(self.object.handle(), 1).unwrap().sq_draining != 0 {
+            assert!(start.elapsed() < Duration::from_secs(60), "the QP does not drain");
             std::thread::yield_now();
         }
     }
@@ -126,19 +100,13 @@ fn sweep(session: &Session, qp_type: QpType) -> Vec<String> {
     for from in STATES.into_iter().filter(|&state| state != SendQueueError) {
         for to in STATES {
             let first_time = to as u8 == from as u8 + 1;
-            let right = if first_time {
-                needed(qp_type, to)
-            } else {
-                QpMask::STATE
-            };
+            let right = if first_time { needed(qp_type, to) } else { QpMask::STATE };
             let others = QpMask::all() - QpMask::STATE - QpMask::RATE_LIMIT;
             let mut qp = None;
             for mask in others.iter().map(|other| right ^ other).chain([right]) {
                 let actual = qp
                     .get_or_insert_with(|| Qp::new(session, qp_type, from))
-                    .move_to(to, |it| {
-                        (it.attr_mask, it.cur_qp_state) = (mask.bits(), from as u8)
-                    });
+                    .move_to(to, |it| (it.attr_mask, it.cur_qp_state) = (mask.bits(), from as u8));
                 qp.take_if(|_| actual == 0);
                 // The table has alternate paths, but the core refuses them on RoCE.
                 let allowed =

@@ -41,12 +41,7 @@ struct Bare {
 
 fn pages(slots: u32) -> MmapRaw {
     let bytes = slots as usize * size_of::<Slot>();
-    MmapOptions::new()
-        .len(bytes)
-        .populate()
-        .map_anon()
-        .unwrap()
-        .into()
+    MmapOptions::new().len(bytes).populate().map_anon().unwrap().into()
 }
 
 /// # Safety
@@ -54,13 +49,7 @@ fn pages(slots: u32) -> MmapRaw {
 #[inline(always)]
 unsafe fn store<T>(pages: &MmapRaw, index: u32, value: T) {
     // SAFETY: passed on to the caller.
-    unsafe {
-        pages
-            .as_mut_ptr()
-            .cast::<T>()
-            .add(index as usize)
-            .write(value)
-    }
+    unsafe { pages.as_mut_ptr().cast::<T>().add(index as usize).write(value) }
 }
 
 impl Bare {
@@ -86,10 +75,7 @@ impl Bare {
     #[inline(always)]
     fn sge(&self) -> [Slot; 1] {
         let sge = self.inputs.sge;
-        [[
-            sge.address,
-            u64::from(sge.lkey) | u64::from(sge.length) << 32,
-        ]]
+        [[sge.address, u64::from(sge.lkey) | u64::from(sge.length) << 32]]
     }
 
     /// Stores a WQE and its shadow entry, and steps on by `stride` slots.
@@ -140,27 +126,14 @@ impl Bare {
             }
         }
         let control = WqeHeader::control(kind, flags, used);
-        let header = [
-            [control.into(), length.into()],
-            [remote.address, remote.rkey.into()],
-        ];
+        let header = [[control.into(), length.into()], [remote.address, remote.rkey.into()]];
         let shadow = [id as u64, u64::from(length) | u64::from(slot) << 32];
-        self.put(
-            header,
-            data,
-            shadow,
-            if VARIABLE { used } else { STATIC_SLOTS },
-        );
+        self.put(header, data, shadow, if VARIABLE { used } else { STATIC_SLOTS });
     }
 
     #[inline(always)]
     fn write<const VARIABLE: bool>(&mut self, id: usize, flags: u8) {
-        self.send::<VARIABLE, 1>(
-            id,
-            (wqe_type::WRITE, flags),
-            self.inputs.sge.length,
-            self.sge(),
-        );
+        self.send::<VARIABLE, 1>(id, (wqe_type::WRITE, flags), self.inputs.sge.length, self.sge());
     }
 
     #[inline(always)]
@@ -173,11 +146,7 @@ impl Bare {
 
     #[inline(always)]
     fn ring_for_sends<const VARIABLE: bool>(&mut self) {
-        self.ring(if VARIABLE {
-            self.slot
-        } else {
-            self.slot / STATIC_SLOTS
-        });
+        self.ring(if VARIABLE { self.slot } else { self.slot / STATIC_SLOTS });
     }
 
     fn round<const VARIABLE: bool>(&mut self, work: Work) -> Duration {
@@ -219,18 +188,10 @@ pub fn rounds(profile: Profile, row: Row, rounds: usize) -> Option<Vec<Duration>
     let send = sizer.send(QpType::Rc, &capacity).unwrap();
     let receive = sizer.recv(&capacity).unwrap();
     let mut bare = match work {
-        Work::Receive => Bare::new(
-            receive.entries * receive.entry_slots,
-            receive.entry_slots,
-            receive.depth,
-            1,
-        ),
-        _ => Bare::new(
-            send.slots,
-            0,
-            send.depth,
-            send.entries.next_power_of_two() / 2,
-        ),
+        Work::Receive => {
+            Bare::new(receive.entries * receive.entry_slots, receive.entry_slots, receive.depth, 1)
+        }
+        _ => Bare::new(send.slots, 0, send.depth, send.entries.next_power_of_two() / 2),
     };
     let round = |_| match send.mode {
         WqeMode::Static => bare.round::<false>(work),

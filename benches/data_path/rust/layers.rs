@@ -30,12 +30,7 @@ impl<const SAFE: bool> Poster<SAFE> {
             self.qp.send.post(request).unwrap();
         } else {
             // SAFETY: this adapter moves no data.
-            unsafe {
-                self.qp
-                    .send
-                    .post_raw(Request::write(&[sge][..], remote).id(id))
-            }
-            .unwrap();
+            unsafe { self.qp.send.post_raw(Request::write(&[sge][..], remote).id(id)) }.unwrap();
         }
     }
 
@@ -51,11 +46,7 @@ impl<const SAFE: bool> Poster<SAFE> {
         #[inline(always)]
         fn link<D>(request: Request<Rc, D>, index: usize) -> Request<Rc, D> {
             let request = request.id(index as u64);
-            if index + 1 < CHAIN {
-                request.unsignaled()
-            } else {
-                request
-            }
+            if index + 1 < CHAIN { request.unsignaled() } else { request }
         }
         let mut batch = self.qp.send.batch();
         for index in 0..CHAIN {
@@ -74,10 +65,7 @@ impl<const SAFE: bool> Poster<SAFE> {
     #[inline(always)]
     fn receive(&mut self, id: usize) {
         if SAFE {
-            self.qp
-                .recv
-                .post(id as u64, self.pool.pop().unwrap())
-                .unwrap();
+            self.qp.recv.post(id as u64, self.pool.pop().unwrap()).unwrap();
         } else {
             // SAFETY: this adapter moves no data.
             unsafe { self.qp.recv.post_raw(id as u64, &[self.inputs.sge]) }.unwrap();
@@ -153,11 +141,7 @@ impl<const SAFE: bool> Poller<SAFE> {
 
     fn poll(&mut self, work: Work) -> Duration {
         // An unsignalled request gives a completion only to return its buffer.
-        let completions = if work == Work::Chain && !SAFE {
-            BATCH / CHAIN
-        } else {
-            BATCH
-        };
+        let completions = if work == Work::Chain && !SAFE { BATCH / CHAIN } else { BATCH };
         time(
             self,
             completions / CHAIN,
@@ -214,8 +198,7 @@ impl<const SAFE: bool> Bench<SAFE> {
             self.poster.write(id);
             self.complete(Work::Write, 1);
             if let Some(next) = self.others.pop_front() {
-                self.others
-                    .push_back(mem::replace(&mut self.poster.qp, next));
+                self.others.push_back(mem::replace(&mut self.poster.qp, next));
             }
         }
     }
@@ -262,12 +245,7 @@ impl<const SAFE: bool> Bench<SAFE> {
     /// One thread posts a batch while the other polls the one before. A round costs both times.
     fn rounds_on_two_threads(mut self, rounds: usize) -> Vec<Duration> {
         self.fill(Work::Write);
-        let Self {
-            poster,
-            poller,
-            adapter,
-            ..
-        } = &mut self;
+        let Self { poster, poller, adapter, .. } = &mut self;
         let (meeting, returned) = (Meeting::default(), Mutex::new(Vec::new()));
         let polling = || {
             let round = |_| {
@@ -298,26 +276,11 @@ impl<const SAFE: bool> Bench<SAFE> {
 }
 
 pub fn rounds<const SAFE: bool>(profile: Profile, row: Row, rounds: usize) -> Vec<Duration> {
-    let Rig {
-        mut qps,
-        srq,
-        cq,
-        pd,
-        adapter,
-    } = Rig::new(profile, row).unwrap();
+    let Rig { mut qps, srq, cq, pd, adapter } = Rig::new(profile, row).unwrap();
     let pool = pd.buffers(2 * BATCH, MESSAGE_BYTES).unwrap();
     let mut bench = Bench::<SAFE> {
-        poller: Poller {
-            cq,
-            sum: 0,
-            pool: Vec::with_capacity(pool.len()),
-        },
-        poster: Poster {
-            qp: qps.remove(0),
-            srq,
-            inputs: Inputs::ANY,
-            pool,
-        },
+        poller: Poller { cq, sum: 0, pool: Vec::with_capacity(pool.len()) },
+        poster: Poster { qp: qps.remove(0), srq, inputs: Inputs::ANY, pool },
         others: qps.into(),
         adapter,
     };

@@ -73,15 +73,8 @@ struct Inputs {
 impl Inputs {
     /// No data moves, so the addresses and keys need name nothing.
     const ANY: Self = Self {
-        sge: Sge {
-            address: 0x10_0000,
-            length: MESSAGE_BYTES as u32,
-            lkey: 0x100,
-        },
-        remote: Remote {
-            address: 0x20_0000,
-            rkey: 0x200,
-        },
+        sge: Sge { address: 0x10_0000, length: MESSAGE_BYTES as u32, lkey: 0x100 },
+        remote: Remote { address: 0x20_0000, rkey: 0x200 },
         bytes: [1; MESSAGE_BYTES],
     };
 }

@@ -62,12 +62,6 @@ impl Rig {
         let qps = (0..count).map(connected).collect::<Result<_, _>>()?;
         // The poller learns of new QPs at its next poll.
         assert!(cq.poll()?.is_none());
-        Ok(Self {
-            qps,
-            srq,
-            cq,
-            pd,
-            adapter,
-        })
+        Ok(Self { qps, srq, cq, pd, adapter })
     }
 }

@@ -7,8 +7,5 @@ mod harness;
 use harness::{Sandbox, Setup};
 
 fn main() {
-    print!(
-        "{}",
-        Sandbox::with_c_program("bench").run(Setup::DEFAULT, "./bench")
-    );
+    print!("{}", Sandbox::with_c_program("bench").run(Setup::DEFAULT, "./bench"));
 }

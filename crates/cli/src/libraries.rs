@@ -44,9 +44,7 @@ fn find(name: &str) -> Result<PathBuf> {
     let command = env::current_exe().context("cannot tell where this command is")?;
     let home = command.parent().unwrap_or(&command);
     let file = format!("{name}.so");
-    let mut places = PLACES
-        .iter()
-        .filter_map(|place| home.join(place).canonicalize().ok());
+    let mut places = PLACES.iter().filter_map(|place| home.join(place).canonicalize().ok());
     match places.find(|place| place.join(&file).is_file()) {
         Some(place) => Ok(place.join(file)),
         None => bail!(
@@ -92,8 +90,5 @@ fn in_place(library: &Path, name: &str, suffixes: &[String]) -> Option<PathBuf> 
 }
 
 fn has_separator(path: &Path) -> bool {
-    path.as_os_str()
-        .as_encoded_bytes()
-        .iter()
-        .any(|byte| SEPARATORS.contains(byte))
+    path.as_os_str().as_encoded_bytes().iter().any(|byte| SEPARATORS.contains(byte))
 }

@@ -71,10 +71,7 @@ pub fn chip() -> impl TypedValueParser<Value = Profile> {
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {
-    let share = text
-        .parse()
-        .ok()
-        .filter(|share| (0.0..=1.0).contains(share));
+    let share = text.parse().ok().filter(|share| (0.0..=1.0).contains(share));
     share.ok_or("it must be from 0 to 1, such as 0.01 for 1%")
 }
 
@@ -98,9 +95,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 
     let program = &arguments.command[0];
     let mut command = Command::new(program);
-    command
-        .args(&arguments.command[1..])
-        .envs(environment.variables());
+    command.args(&arguments.command[1..]).envs(environment.variables());
     command.env("LD_PRELOAD", preloads(libraries::shim(private)?));
     match arguments.provider {
         Provider::Rust => command.env("RDMAV_DRIVERS", libraries::provider(private)?),
@@ -114,11 +109,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let error = command.exec();
     eprintln!("bnxt-re: cannot run {}: {error}", program.display());
     let missing = error.kind() == io::ErrorKind::NotFound;
-    Ok(ExitCode::from(if missing {
-        NOT_FOUND
-    } else {
-        CANNOT_EXECUTE
-    }))
+    Ok(ExitCode::from(if missing { NOT_FOUND } else { CANNOT_EXECUTE }))
 }
 
 /// The user's own come first, since a sanitizer's runtime insists on that.

@@ -5,10 +5,7 @@
 //! may read. An atomic stands in for the device and its rings.
 #![cfg(test)]
 #![expect(unsafe_code, reason = "drives the shadow queue")]
-#![expect(
-    dead_code,
-    reason = "the provider's files have more than the models use"
-)]
+#![expect(dead_code, reason = "the provider's files have more than the models use")]
 
 #[path = "../../../src/abi"]
 mod abi {

@@ -15,15 +15,7 @@ pub fn stage<T: Held>(producer: &mut Producer<T>, id: u64, held: T) -> bool {
     let has_room = producer.has_credit();
     if has_room {
         // SAFETY: there is credit.
-        unsafe {
-            producer.push(
-                Record {
-                    id,
-                    ..Record::default()
-                },
-                held,
-            )
-        };
+        unsafe { producer.push(Record { id, ..Record::default() }, held) };
     }
     has_room
 }
@@ -38,11 +30,7 @@ fn race(depth: u32, polls: u32, poster: fn(&mut Producer<Option<u64>>) -> usize)
         let published = poster.join().unwrap();
         retired.extend(std::iter::from_fn(|| consumer.pop()));
         assert_eq!(retired.len(), published);
-        assert!(
-            (0..)
-                .zip(retired)
-                .all(|(id, (record, held))| (record.id, held) == (id, Some(id)))
-        );
+        assert!((0..).zip(retired).all(|(id, (record, held))| (record.id, held) == (id, Some(id))));
     });
 }
 
@@ -55,9 +43,7 @@ fn post(producer: &mut Producer<Option<u64>>, id: u64) -> bool {
 #[test]
 fn entries_go_to_the_poller_and_back_without_a_race() {
     for depth in [1, 2] {
-        race(depth, 3, |producer| {
-            (0..3).take_while(|&id| post(producer, id)).count()
-        });
+        race(depth, 3, |producer| (0..3).take_while(|&id| post(producer, id)).count());
     }
 }
 
@@ -66,10 +52,7 @@ fn the_poller_never_sees_a_request_that_was_taken_back() {
     race(2, 2, |producer| {
         let change_mind = |&id: &u64| {
             let staged = stage(producer, 9, Some(9));
-            assert_eq!(
-                (producer.pop(), producer.pop()),
-                (staged.then_some(Some(9)), None)
-            );
+            assert_eq!((producer.pop(), producer.pop()), (staged.then_some(Some(9)), None));
             post(producer, id)
         };
         (0..3).take_while(change_mind).count()
@@ -82,20 +65,13 @@ fn retiring_several_requests_at_once_frees_them_all() {
         let (_, mut producer, mut consumer) = shadow(2);
         let poller = spawn(move || {
             // SAFETY: two are outstanding.
-            consumer
-                .has(2)
-                .then(|| unsafe { (consumer.peek(0).0.id, consumer.retire(1).0.id) })
+            consumer.has(2).then(|| unsafe { (consumer.peek(0).0.id, consumer.retire(1).0.id) })
         });
         assert!((0..2).all(|id| stage(&mut producer, id, ())));
         producer.publish();
-        let reused = (2..4)
-            .take_while(|&id| stage(&mut producer, id, ()))
-            .count();
+        let reused = (2..4).take_while(|&id| stage(&mut producer, id, ())).count();
         let retired = poller.join().unwrap();
-        assert!(matches!(
-            (retired, reused),
-            (None, 0) | (Some((0, 1)), 0 | 2)
-        ));
+        assert!(matches!((retired, reused), (None, 0) | (Some((0, 1)), 0 | 2)));
     });
 }
 

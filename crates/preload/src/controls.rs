@@ -23,9 +23,7 @@ pub fn apply(adapter: &Adapter, name: &str, argument: u32) -> io::Result<usize> 
     match name {
         "malformed" => {
             let violations = adapter.malformed();
-            violations
-                .iter()
-                .for_each(|violation| eprintln!("{violation}"));
+            violations.iter().for_each(|violation| eprintln!("{violation}"));
             return Ok(violations.len());
         }
         "mappings" => return controls.live_mappings(),
@@ -62,19 +60,11 @@ fn write_line(fd: c_int, line: &str) {
 /// The kind of record, whom it concerns, and its bytes in hexadecimal.
 fn describe(traced: &Traced) -> String {
     match traced {
-        Traced::Command {
-            number,
-            core,
-            driver,
-        } => format!("command {number} {} {}", hex(core), hex(driver)),
-        Traced::Method {
-            object,
-            method,
-            attributes,
-        } => {
-            let attributes = attributes
-                .iter()
-                .map(|(id, bytes)| format!(" {id}={}", hex(bytes)));
+        Traced::Command { number, core, driver } => {
+            format!("command {number} {} {}", hex(core), hex(driver))
+        }
+        Traced::Method { object, method, attributes } => {
+            let attributes = attributes.iter().map(|(id, bytes)| format!(" {id}={}", hex(bytes)));
             format!("method {object}.{method}{}", attributes.collect::<String>())
         }
         Traced::Doorbell { offset, value } => format!("doorbell {offset} {value:016x}"),

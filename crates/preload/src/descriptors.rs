@@ -49,10 +49,7 @@ fn object(fd: RawFd) -> Option<Arc<Object>> {
 
 pub fn insert(fd: RawFd, object: Arc<Object>) -> io::Result<()> {
     let (word, bit) = bit(fd).ok_or(io::Error::from_raw_os_error(libc::EMFILE))?;
-    let _replaced = OBJECTS
-        .get_or_init(Mutex::default)
-        .lock()
-        .insert(fd, object);
+    let _replaced = OBJECTS.get_or_init(Mutex::default).lock().insert(fd, object);
     END.fetch_max(fd as usize + 1, Relaxed);
     word.fetch_or(bit, Relaxed);
     Ok(())

@@ -16,10 +16,7 @@ impl Hidden {
         let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else {
             panic!("the name must end in a NUL");
         };
-        Self {
-            name,
-            address: AtomicPtr::new(ptr::null_mut()),
-        }
+        Self { name, address: AtomicPtr::new(ptr::null_mut()) }
     }
 
     pub fn address(&self) -> *mut c_void {

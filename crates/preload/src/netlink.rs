@@ -41,17 +41,7 @@ pub fn replies(tree: &Tree, request: &[u8]) -> Vec<Vec<u8>> {
     let Some((header, attributes)) = request.split_first_chunk::<HEADER_BYTES>() else {
         return Vec::new();
     };
-    let [
-        _,
-        _,
-        _,
-        _,
-        kind0,
-        kind1,
-        flags0,
-        flags1,
-        sequence_and_port @ ..,
-    ] = *header;
+    let [_, _, _, _, kind0, kind1, flags0, flags1, sequence_and_port @ ..] = *header;
     let kind = u16::from_ne_bytes([kind0, kind1]);
     let flags = i32::from(u16::from_ne_bytes([flags0, flags1]));
     let message = |kind: u16, flags: i32, body: &[u8]| {
@@ -74,11 +64,7 @@ pub fn replies(tree: &Tree, request: &[u8]) -> Vec<Vec<u8>> {
         Err(errno) => vec![status(errno)],
         Ok(body) if flags & libc::NLM_F_DUMP != 0 => vec![
             message(kind, libc::NLM_F_MULTI, &body),
-            message(
-                libc::NLMSG_DONE as u16,
-                libc::NLM_F_MULTI,
-                &0i32.to_ne_bytes(),
-            ),
+            message(libc::NLMSG_DONE as u16, libc::NLM_F_MULTI, &0i32.to_ne_bytes()),
         ],
         Ok(body) if flags & libc::NLM_F_ACK != 0 => vec![message(kind, 0, &body), status(0)],
         Ok(body) => vec![message(kind, 0, &body)],
@@ -86,9 +72,7 @@ pub fn replies(tree: &Tree, request: &[u8]) -> Vec<Vec<u8>> {
 }
 
 fn device(tree: &Tree) -> Option<Vec<u8>> {
-    let name = tree
-        .nodes()
-        .find_map(|(_, directory)| tree.read(&format!("{directory}/ibdev")))?;
+    let name = tree.nodes().find_map(|(_, directory)| tree.read(&format!("{directory}/ibdev")))?;
     let guid = tree.read(&format!("class/infiniband/{name}/node_guid"))?;
     let guid = u64::from_str_radix(&guid.replace(':', ""), 16).ok()?;
     let attributes = [
@@ -105,10 +89,7 @@ fn chardev(tree: &Tree, request: &[u8]) -> Option<Vec<u8>> {
     let kind = str::from_utf8(find(request, Attribute::ChardevType)?).ok()?;
     let kind = kind.trim_end_matches('\0');
     let (name, directory) = tree.nodes().find(|(name, _)| name.starts_with(kind))?;
-    let abi: u64 = tree
-        .read(&format!("{directory}/abi_version"))?
-        .parse()
-        .ok()?;
+    let abi: u64 = tree.read(&format!("{directory}/abi_version"))?.parse().ok()?;
     let attributes = [
         text(Attribute::ChardevName, name),
         attribute(Attribute::ChardevAbi, &abi.to_ne_bytes()),

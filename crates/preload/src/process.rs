@@ -48,15 +48,9 @@ impl<T: Send + Sync + 'static> PerProcess<T> {
                 return slot.value.get_or_init(make);
             }
             let generation = GENERATION.load(Relaxed);
-            let slot = Slot {
-                generation,
-                process: process::id(),
-                value: OnceLock::new(),
-            };
+            let slot = Slot { generation, process: process::id(), value: OnceLock::new() };
             // A thread that loses this race leaks an empty slot.
-            _ = self
-                .0
-                .compare_exchange(old, Box::into_raw(Box::new(slot)), AcqRel, Acquire);
+            _ = self.0.compare_exchange(old, Box::into_raw(Box::new(slot)), AcqRel, Acquire);
         }
     }
 
@@ -97,9 +91,7 @@ impl Process {
         let explain = |error: &_| eprintln!("bnxt-re: the software adapter cannot start: {error}");
         let process =
             PROCESS.get_or_init(|| uncancellable(|| Self::new().inspect_err(explain).ok()));
-        process
-            .as_ref()
-            .ok_or(io::Error::from_raw_os_error(libc::ENODEV))
+        process.as_ref().ok_or(io::Error::from_raw_os_error(libc::ENODEV))
     }
 
     fn new() -> io::Result<Self> {
@@ -113,11 +105,6 @@ impl Process {
         controls::apply_variable(&adapter)?;
         let host = adapter.host();
         let tree = Tree::publish(&*host, &environment.directory)?;
-        Ok(Self {
-            doorbell: adapter.doorbell(),
-            adapter,
-            host,
-            tree,
-        })
+        Ok(Self { doorbell: adapter.doorbell(), adapter, host, tree })
     }
 }

@@ -13,19 +13,12 @@ use bnxt_re::kernel::boundary::Host;
 const READ_ONLY: u32 = 0o444;
 const NODES: &str = "/dev/infiniband";
 /// Those below `/sys` hide the machine's own RDMA devices.
-const ROOTS: [&str; 4] = [
-    NODES,
-    "/sys/class/infiniband",
-    "/sys/class/infiniband_verbs",
-    "/sys/class/misc/rdma_cm",
-];
+const ROOTS: [&str; 4] =
+    [NODES, "/sys/class/infiniband", "/sys/class/infiniband_verbs", "/sys/class/misc/rdma_cm"];
 
 pub fn serves(path: &str) -> bool {
     let below = |root| path.strip_prefix(root);
-    ROOTS
-        .into_iter()
-        .filter_map(below)
-        .any(|rest| rest.is_empty() || rest.starts_with('/'))
+    ROOTS.into_iter().filter_map(below).any(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
 /// The name of the device node at `path`.
@@ -71,8 +64,7 @@ impl Tree {
         let nodes = root.join(NODES.trim_start_matches('/'));
         fs::create_dir_all(&nodes)?;
         // To `stat` and `access` a node is then a character device that anyone may use.
-        self.nodes()
-            .try_for_each(|(name, _)| symlink("/dev/null", nodes.join(name)))
+        self.nodes().try_for_each(|(name, _)| symlink("/dev/null", nodes.join(name)))
     }
 
     /// Where the file that a program calls `path` really is.
@@ -88,10 +80,7 @@ impl Tree {
 
     /// Each device node's name and its directory below `/sys`.
     pub fn nodes(&self) -> impl Iterator<Item = (&str, &str)> {
-        let directories = self
-            .files
-            .keys()
-            .filter_map(|path| path.strip_suffix("/dev"));
+        let directories = self.files.keys().filter_map(|path| path.strip_suffix("/dev"));
         directories.filter_map(|directory| Some((directory.rsplit_once('/')?.1, directory)))
     }
 

@@ -43,12 +43,9 @@ pub fn install(qp: &mut ibv_qp_ex) {
         wr_rdma_read wr_atomic_cmp_swp wr_atomic_fetch_add wr_set_ud_addr wr_set_sge wr_set_sge_list
         wr_set_inline_data wr_set_inline_data_list
     }
-    for entry in [
-        &mut qp.wr_bind_mw,
-        &mut qp.wr_local_inv,
-        &mut qp.wr_send_tso,
-        &mut qp.wr_set_xrc_srqn,
-    ] {
+    for entry in
+        [&mut qp.wr_bind_mw, &mut qp.wr_local_inv, &mut qp.wr_send_tso, &mut qp.wr_set_xrc_srqn]
+    {
         *entry = function!(wr_lacking);
     }
 }
@@ -68,18 +65,8 @@ unsafe impl Piece for ibv_data_buf {
 
 impl Batch {
     pub fn new(start: Mark) -> Self {
-        let head = Head {
-            id: 0,
-            operation: Operation::send(),
-            flags: 0,
-        };
-        Self {
-            start,
-            error: 0,
-            lacks: Lacks::Nothing,
-            head,
-            early: Captured::default(),
-        }
+        let head = Head { id: 0, operation: Operation::send(), flags: 0 };
+        Self { start, error: 0, lacks: Lacks::Nothing, head, early: Captured::default() }
     }
 }
 
@@ -95,11 +82,7 @@ impl Sending {
 
     #[inline(always)]
     fn begin(&mut self, id: u64, flags: u32, operation: Operation) {
-        let head = Head {
-            id,
-            operation,
-            flags: self.flags.translate(flags),
-        };
+        let head = Head { id, operation, flags: self.flags.translate(flags) };
         if self.batch.lacks != Lacks::Nothing || self.is_ud && !operation.suits_datagrams() {
             return self.begin_carefully(&head.copy());
         }
@@ -109,11 +92,7 @@ impl Sending {
     #[inline(always)]
     fn open_request(&mut self, head: Head) {
         self.batch.head = head;
-        self.batch.lacks = if self.is_ud {
-            Lacks::Both
-        } else {
-            Lacks::Payload
-        };
+        self.batch.lacks = if self.is_ud { Lacks::Both } else { Lacks::Payload };
     }
 
     #[cold]
@@ -153,10 +132,7 @@ impl Sending {
         unsafe {
             match self.batch.lacks {
                 Lacks::Payload => {
-                    match self
-                        .ring
-                        .stage_routinely(self.batch.head.copy(), payload, ())
-                    {
+                    match self.ring.stage_routinely(self.batch.head.copy(), payload, ()) {
                         Ok(()) => self.batch.lacks = Lacks::Nothing,
                         Err(()) => self.finish(payload),
                     }
@@ -170,10 +146,7 @@ impl Sending {
     #[inline(never)]
     unsafe fn keep_payload<P: Payload + ?Sized>(&mut self, payload: &P) {
         if self.batch.lacks != Lacks::Both {
-            return self.fail(Error::invalid(
-                VERB,
-                "a payload needs an operation before it",
-            ));
+            return self.fail(Error::invalid(VERB, "a payload needs an operation before it"));
         }
         // SAFETY: passed on to the caller.
         match unsafe { Captured::new(self.ring.limits(), payload) } {
@@ -191,10 +164,7 @@ impl Sending {
                 // SAFETY: the program answers for the memory in the list that it gave.
                 unsafe { self.finish(&early) }
             }
-            _ => self.fail(Error::invalid(
-                VERB,
-                "an address needs a send on a UD QP before it",
-            )),
+            _ => self.fail(Error::invalid(VERB, "an address needs a send on a UD QP before it")),
         }
     }
 }
@@ -203,9 +173,7 @@ impl Sending {
 #[inline(always)]
 unsafe fn with_batch(qp: *mut ibv_qp_ex, step: impl FnOnce(&mut Sending)) {
     // SAFETY: the caller is between `wr_start` and the batch's end.
-    step(&mut ManuallyDrop::new(unsafe {
-        Qp::state(qp.cast()).sending.resume()
-    }));
+    step(&mut ManuallyDrop::new(unsafe { Qp::state(qp.cast()).sending.resume() }));
 }
 
 unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
@@ -284,11 +252,9 @@ payloads! {
 unsafe extern "C" fn wr_set_sge_list(qp: *mut ibv_qp_ex, count: usize, sges: *const Sge) {
     // SAFETY: the QP is live and in a batch, and the program answers for the memory.
     unsafe {
-        with_batch(qp, |sending| {
-            match sge_list(VERB, sges, count, sending.ring.limits().sges) {
-                Ok(sges) => sending.set_payload(sges),
-                Err(error) => sending.fail(error),
-            }
+        with_batch(qp, |sending| match sge_list(VERB, sges, count, sending.ring.limits().sges) {
+            Ok(sges) => sending.set_payload(sges),
+            Err(error) => sending.fail(error),
         });
     }
 }

@@ -74,11 +74,7 @@ pub fn user_handle<T>(place: &MaybeUninit<T>) -> u64 {
 
 impl State {
     pub fn new(resources: Arc<resource::context::Context>, library: &'static Libibverbs) -> Self {
-        Self {
-            resources,
-            library,
-            objects: Mutex::default(),
-        }
+        Self { resources, library, objects: Mutex::default() }
     }
 
     /// Hands a new object to C.
@@ -88,30 +84,18 @@ impl State {
 
     pub fn adopt_at<C, S>(&self, place: Box<MaybeUninit<Wrapper<C, S>>>, c: C, state: S) -> *mut C {
         let object = Box::into_raw(Box::write(place, Wrapper { c, state }));
-        let entry = Entry {
-            free: Wrapper::<C, S>::free,
-            qp: Weak::new(),
-        };
-        self.objects
-            .lock()
-            .insert(object.expose_provenance(), entry);
+        let entry = Entry { free: Wrapper::<C, S>::free, qp: Weak::new() };
+        self.objects.lock().insert(object.expose_provenance(), entry);
         object.cast()
     }
 
     /// Notes that `object` is a QP, which must flush if the device goes away.
     pub fn watch<C>(&self, object: *mut C, qp: &Arc<Qp<()>>) {
-        self.objects
-            .lock()
-            .entry(object.addr())
-            .and_modify(|entry| entry.qp = Arc::downgrade(qp));
+        self.objects.lock().entry(object.addr()).and_modify(|entry| entry.qp = Arc::downgrade(qp));
     }
 
     pub fn live_qps(&self) -> Vec<Arc<Qp<()>>> {
-        self.objects
-            .lock()
-            .values()
-            .filter_map(|entry| entry.qp.upgrade())
-            .collect()
+        self.objects.lock().values().filter_map(|entry| entry.qp.upgrade()).collect()
     }
 
     /// Frees an object that the kernel has destroyed.

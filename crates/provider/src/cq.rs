@@ -39,28 +39,10 @@ pub unsafe fn create(context: *mut ibv_context, options: CqOptions<'_>) -> Resul
     let (cq, poller) = cq::Cq::create(&owner.resources, &wanted)?;
     let (handle, cqe) = (cq.object().handle(), poller.depth() as i32);
     let lookout = Lookout::new(&poller);
-    let polling = Polling {
-        poller,
-        current: ibv_wc::default(),
-    };
+    let polling = Polling { poller, current: ibv_wc::default() };
     let polling = QueueLock::new(polling, options.single_threaded);
-    let state = CqState {
-        lookout,
-        iterating: 0.into(),
-        polling,
-        cq,
-        _pd: options.pd.cloned(),
-    };
-    Ok(owner.adopt_at(
-        place,
-        ibv_cq_ex {
-            context,
-            handle,
-            cqe,
-            ..Default::default()
-        },
-        state,
-    ))
+    let state = CqState { lookout, iterating: 0.into(), polling, cq, _pd: options.pd.cloned() };
+    Ok(owner.adopt_at(place, ibv_cq_ex { context, handle, cqe, ..Default::default() }, state))
 }
 
 pub unsafe extern "C" fn create_cq(
@@ -69,13 +51,7 @@ pub unsafe extern "C" fn create_cq(
     channel: Option<&ibv_comp_channel>,
     vector: u32,
 ) -> *mut ibv_cq_ex {
-    let options = CqOptions {
-        depth,
-        channel,
-        vector,
-        single_threaded: false,
-        pd: None,
-    };
+    let options = CqOptions { depth, channel, vector, single_threaded: false, pd: None };
     // SAFETY: the context is open.
     pointer(|| unsafe { create(context, options) })
 }
@@ -158,14 +134,7 @@ fn poll_thoroughly(
 }
 
 fn explain_failure(retired: &Retired<()>) {
-    let Retired {
-        qp_number,
-        opcode,
-        id,
-        status,
-        vendor_status,
-        ..
-    } = retired;
+    let Retired { qp_number, opcode, id, status, vendor_status, .. } = retired;
     explain(format_args!(
         "QP {qp_number}: {opcode:?} with wr_id {id:#x} failed (vendor_err {vendor_status}): {status}"
     ));
@@ -212,10 +181,7 @@ unsafe extern "C" fn poll_locked(
     }
     // SAFETY: the CQ is live, and the array has `room` entries.
     let (state, completions) = unsafe {
-        (
-            Cq::state(cq),
-            std::slice::from_raw_parts_mut(completions.cast(), room as usize),
-        )
+        (Cq::state(cq), std::slice::from_raw_parts_mut(completions.cast(), room as usize))
     };
     // SAFETY: the program keeps its promise about threads.
     let mut polling = unsafe { state.polling.lock() };
@@ -229,9 +195,7 @@ pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq_ex, solicited_only: c_int
     unsafe {
         let (state, solicited_only) = (Cq::state(cq), solicited_only != 0);
         match state.iterating.load(Ordering::Relaxed) == this_thread() {
-            true => ManuallyDrop::new(state.polling.resume())
-                .poller
-                .arm(solicited_only),
+            true => ManuallyDrop::new(state.polling.resume()).poller.arm(solicited_only),
             false => state.polling.lock().poller.arm(solicited_only),
         }
     }
@@ -244,9 +208,7 @@ pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq_ex, depth: u32) -> c_int {
         let state = Cq::state(cq);
         let mut polling = state.polling.lock();
         state.lookout.suspend();
-        let outcome = polling
-            .poller
-            .resize(&Context::state((*cq).context).resources.sizer, depth);
+        let outcome = polling.poller.resize(&Context::state((*cq).context).resources.sizer, depth);
         state.lookout.follow(&polling.poller);
         (*cq).cqe = polling.poller.depth() as i32;
         outcome

@@ -20,11 +20,7 @@ pub unsafe extern "C" fn create_cq_ex(
     // SAFETY: the arguments are live, and a field is read only if `comp_mask` says that it exists.
     pointer(|| unsafe {
         let mask = (*attr).comp_mask;
-        let flags = if mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 {
-            (*attr).flags
-        } else {
-            0
-        };
+        let flags = if mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 { (*attr).flags } else { 0 };
         only_known(
             VERB,
             "comp_mask",
@@ -51,10 +47,7 @@ macro_rules! getter {
     ($field:ident -> $type:ty) => {{
         unsafe extern "C" fn get(cq: *mut ibv_cq_ex) -> $type {
             // SAFETY: getters are called between a start that succeeded and the end.
-            ManuallyDrop::new(unsafe { Cq::state(cq).polling.resume() })
-                .current
-                .$field
-                .into()
+            ManuallyDrop::new(unsafe { Cq::state(cq).polling.resume() }).current.$field.into()
         }
         function!(get)
     }};
@@ -105,9 +98,7 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: Option<&ibv_poll_cq_at
             Sight::Unclear => Cq::state(cq).lookout.idle(),
         }
         std::mem::forget(Cq::state(cq).polling.lock());
-        Cq::state(cq)
-            .iterating
-            .store(this_thread(), Ordering::Relaxed);
+        Cq::state(cq).iterating.store(this_thread(), Ordering::Relaxed);
         let outcome = next_poll(cq);
         if outcome != 0 {
             end_poll(cq);

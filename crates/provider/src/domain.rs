@@ -25,16 +25,8 @@ pub unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
         // SAFETY: the context is open.
         let owner = unsafe { Context::state(context) };
         let object = Arc::new(owner.resources.alloc_pd()?);
-        Ok(owner.adopt(
-            ibv_pd {
-                context,
-                handle: object.handle(),
-            },
-            PdState {
-                object,
-                parent: None,
-            },
-        ))
+        Ok(owner
+            .adopt(ibv_pd { context, handle: object.handle() }, PdState { object, parent: None }))
     })
 }
 
@@ -56,42 +48,17 @@ pub unsafe extern "C" fn alloc_parent_domain(
         let mut allocator: Option<Box<dyn Allocator>> = None;
         if mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS != 0 {
             let (Some(alloc), Some(free)) = ((*attr).alloc, (*attr).free) else {
-                return Err(Error::invalid(
-                    VERB,
-                    "allocators need both `alloc` and `free`",
-                ));
+                return Err(Error::invalid(VERB, "allocators need both `alloc` and `free`"));
             };
             let has_context = mask & IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT != 0;
-            let pd_context = if has_context {
-                (*attr).pd_context
-            } else {
-                std::ptr::null_mut()
-            };
+            let pd_context = if has_context { (*attr).pd_context } else { std::ptr::null_mut() };
             let pd = place.as_mut_ptr().cast();
-            allocator = Some(Box::new(ProgramAllocator {
-                alloc,
-                free,
-                pd,
-                pd_context,
-            }));
+            allocator = Some(Box::new(ProgramAllocator { alloc, free, pd, pd_context }));
         }
         let thread_domain = (!td.is_null()).then(|| Td::state(td).clone());
-        let parent = Some(Arc::new(ParentDomain {
-            thread_domain,
-            allocator,
-        }));
-        let state = PdState {
-            object: Pd::state(pd).object.clone(),
-            parent,
-        };
-        Ok(Context::state(context).adopt_at(
-            place,
-            ibv_pd {
-                context,
-                handle: (*pd).handle,
-            },
-            state,
-        ))
+        let parent = Some(Arc::new(ParentDomain { thread_domain, allocator }));
+        let state = PdState { object: Pd::state(pd).object.clone(), parent };
+        Ok(Context::state(context).adopt_at(place, ibv_pd { context, handle: (*pd).handle }, state))
     })
 }
 
@@ -116,12 +83,7 @@ pub unsafe extern "C" fn alloc_td(
     attr: Option<&ibv_td_init_attr>,
 ) -> *mut ibv_td {
     pointer(|| {
-        only_known(
-            "alloc_td",
-            "comp_mask",
-            attr.map_or(0, |attr| attr.comp_mask),
-            0,
-        )?;
+        only_known("alloc_td", "comp_mask", attr.map_or(0, |attr| attr.comp_mask), 0)?;
         // SAFETY: the context is open.
         Ok(unsafe { Context::state(context) }.adopt(ibv_td { context }, Arc::new(())))
     })
@@ -137,22 +99,9 @@ pub unsafe extern "C" fn dealloc_td(td: *mut ibv_td) -> c_int {
 }
 
 pub fn destination(attr: &ibv_ah_attr) -> QpDest {
-    let ibv_global_route {
-        dgid: [high, low],
-        flow_label,
-        sgid_index,
-        hop_limit,
-        traffic_class,
-    } = attr.grh;
-    let &ibv_ah_attr {
-        dlid,
-        sl,
-        src_path_bits,
-        static_rate,
-        is_global,
-        port_num,
-        ..
-    } = attr;
+    let ibv_global_route { dgid: [high, low], flow_label, sgid_index, hop_limit, traffic_class } =
+        attr.grh;
+    let &ibv_ah_attr { dlid, sl, src_path_bits, static_rate, is_global, port_num, .. } = attr;
     let dgid = (u128::from(low) << 64 | u128::from(high)).to_le_bytes();
     QpDest {
         dgid,
@@ -192,15 +141,7 @@ pub fn ah_attr(dest: &QpDest) -> ibv_ah_attr {
         hop_limit,
         traffic_class,
     };
-    ibv_ah_attr {
-        grh,
-        dlid,
-        sl,
-        src_path_bits,
-        static_rate,
-        is_global,
-        port_num,
-    }
+    ibv_ah_attr { grh, dlid, sl, src_path_bits, static_rate, is_global, port_num }
 }
 
 pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: &ibv_ah_attr) -> *mut ibv_ah {
@@ -208,24 +149,9 @@ pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: &ibv_ah_attr) -> *mut 
     pointer(|| unsafe {
         let (context, domain) = ((*pd).context, Pd::state(pd));
         let owner = Context::state(context);
-        let (object, id) = owner
-            .resources
-            .create_ah(&domain.object, destination(attr).into())?;
-        let ah = ibv_ah {
-            context,
-            pd,
-            handle: object.handle(),
-        };
-        Ok(owner.adopt(
-            ah,
-            AhState {
-                id,
-                child: Child {
-                    object,
-                    _pd: domain.clone(),
-                },
-            },
-        ))
+        let (object, id) = owner.resources.create_ah(&domain.object, destination(attr).into())?;
+        let ah = ibv_ah { context, pd, handle: object.handle() };
+        Ok(owner.adopt(ah, AhState { id, child: Child { object, _pd: domain.clone() } }))
     })
 }
 

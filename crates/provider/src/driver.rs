@@ -30,9 +30,7 @@ static ON_LOAD: extern "C" fn() = on_load;
 extern "C" fn on_load() {
     status(|| {
         match Libibverbs::find() {
-            None => explain(format_args!(
-                "libibverbs is not loaded, so there is nothing to serve"
-            )),
+            None => explain(format_args!("libibverbs is not loaded, so there is nothing to serve")),
             Some(Err(why)) => warn(format_args!("{DECLINING}: {why}")),
             Some(Ok(library)) => register(LIBIBVERBS.get_or_init(|| library)),
         }
@@ -41,17 +39,9 @@ extern "C" fn on_load() {
 }
 
 fn register(library: &Libibverbs) {
-    let entry = |kind, key| verbs_match_ent {
-        kind,
-        key,
-        ..Default::default()
-    };
-    let pattern = |text: &'static CStr| {
-        entry(
-            VERBS_MATCH_MODALIAS,
-            text.as_ptr().expose_provenance() as u64,
-        )
-    };
+    let entry = |kind, key| verbs_match_ent { kind, key, ..Default::default() };
+    let pattern =
+        |text: &'static CStr| entry(VERBS_MATCH_MODALIAS, text.as_ptr().expose_provenance() as u64);
     // Matches by driver id are tried first. The patterns are for kernels that do not give one.
     let table = Box::leak(Box::new([
         entry(VERBS_MATCH_DRIVER_ID, DRIVER_BNXT_RE.into()),
@@ -94,10 +84,7 @@ unsafe extern "C" fn match_device(device: &verbs_sysfs_dev) -> bool {
 }
 
 extern "C" fn alloc_device(_: *mut verbs_sysfs_dev) -> Box<verbs_device> {
-    Box::new(verbs_device {
-        core_support: CORE_SUPPORT_OPTIONAL_MR_ACCESS,
-        ..Default::default()
-    })
+    Box::new(verbs_device { core_support: CORE_SUPPORT_OPTIONAL_MR_ACCESS, ..Default::default() })
 }
 
 extern "C" fn uninit_device(_: Box<verbs_device>) {}
@@ -109,9 +96,7 @@ unsafe extern "C" fn alloc_context(
     _: *mut c_void,
 ) -> *mut c_void {
     pointer(|| {
-        let library = LIBIBVERBS
-            .get()
-            .expect("a registered provider has found its library");
+        let library = LIBIBVERBS.get().expect("a registered provider has found its library");
         let size = library.context_offset + size_of::<Context>();
         // SAFETY: the allocation has room for the library's context and for ours, which overlap in
         // `ibv_context`. `free_context` ends all use of the descriptor before it is closed.
@@ -186,10 +171,9 @@ unsafe extern "C" fn async_event(context: *mut ibv_context, event: &ibv_async_ev
         unsafe {
             match kind {
                 event::SRQ_LIMIT_REACHED => Srq::state(element.cast()).srq.note_event(kind),
-                event::DEVICE_FATAL => Context::state(context)
-                    .live_qps()
-                    .iter()
-                    .for_each(|qp| qp.note_event(kind)),
+                event::DEVICE_FATAL => {
+                    Context::state(context).live_qps().iter().for_each(|qp| qp.note_event(kind))
+                }
                 _ if event::QP_FAILURES.contains(&kind) => {
                     Qp::state(element.cast()).qp.note_event(kind)
                 }

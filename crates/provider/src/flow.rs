@@ -17,10 +17,7 @@ const VERB: &str = "create_flow";
 unsafe fn translate(spec: *const u8, into: &mut Vec<u8>) -> Result<usize> {
     // SAFETY: every specification starts with these two.
     let (kind, size) = unsafe {
-        (
-            spec.cast::<u32>().read_unaligned(),
-            spec.add(4).cast::<u16>().read_unaligned(),
-        )
+        (spec.cast::<u32>().read_unaligned(), spec.add(4).cast::<u16>().read_unaligned())
     };
     // Where the program's filter starts, its size, and the size of the kernel's.
     let (kernel_kind, start, ours, theirs): (_, usize, usize, usize) = match kind {
@@ -60,15 +57,7 @@ pub unsafe extern "C" fn create_flow(
 ) -> *mut ibv_flow {
     // SAFETY: the QP is live, and the specifications follow the attributes.
     pointer(|| unsafe {
-        let ibv_flow_attr {
-            comp_mask,
-            r#type,
-            priority,
-            num_of_specs,
-            port,
-            flags,
-            ..
-        } = *attr;
+        let ibv_flow_attr { comp_mask, r#type, priority, num_of_specs, port, flags, .. } = *attr;
         only_known(VERB, "comp_mask", comp_mask, 0)?;
         let (mut spec, mut specs) = (attr.add(1).cast::<u8>(), Vec::new());
         for _ in 0..num_of_specs {
@@ -87,14 +76,8 @@ pub unsafe extern "C" fn create_flow(
             ..Default::default()
         };
         let object = target.uverbs().create_flow(&flow, &specs)?;
-        Ok(Context::state(context).adopt(
-            ibv_flow {
-                comp_mask: 0,
-                context,
-                handle: object.handle(),
-            },
-            object,
-        ))
+        Ok(Context::state(context)
+            .adopt(ibv_flow { comp_mask: 0, context, handle: object.handle() }, object))
     })
 }
 
@@ -113,29 +96,13 @@ mod tests {
 
     #[test]
     fn a_short_ipv4_filter_is_padded_for_the_kernel() {
-        let spec = [
-            [0x30, 0, 0, 0],
-            [24, 0, 0, 0],
-            [1; 4],
-            [2; 4],
-            [3; 4],
-            [4; 4],
-        ]
-        .concat();
+        let spec = [[0x30, 0, 0, 0], [24, 0, 0, 0], [1; 4], [2; 4], [3; 4], [4; 4]].concat();
         let mut kernel = Vec::new();
         // SAFETY: the specification is whole.
         let size = unsafe { translate(spec.as_ptr(), &mut kernel) }.unwrap();
         assert_eq!(size, 24);
-        let expected = [
-            [0x30, 0, 0, 0],
-            [32, 0, 0, 0],
-            [1; 4],
-            [2; 4],
-            [0; 4],
-            [3; 4],
-            [4; 4],
-            [0; 4],
-        ];
+        let expected =
+            [[0x30, 0, 0, 0], [32, 0, 0, 0], [1; 4], [2; 4], [0; 4], [3; 4], [4; 4], [0; 4]];
         assert_eq!(kernel, expected.concat());
     }
 }

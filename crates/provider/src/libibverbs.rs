@@ -59,10 +59,7 @@ impl Libibverbs {
     pub fn find() -> Option<Result<Self, String>> {
         // SAFETY: this loads nothing. A global search would miss a library loaded as local.
         let library = unsafe {
-            libc::dlopen(
-                c"libibverbs.so.1".as_ptr(),
-                libc::RTLD_LAZY | libc::RTLD_NOLOAD,
-            )
+            libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD)
         };
         (!library.is_null()).then(|| Self::measure(library))
     }
@@ -70,10 +67,7 @@ impl Libibverbs {
     fn measure(library: *mut c_void) -> Result<Self, String> {
         let (abi, register_driver) = (PRIVATE_ABIS.into_iter())
             .find_map(|abi| {
-                Some((
-                    abi,
-                    private_symbol(library, abi, &format!("verbs_register_driver_{abi}"))?,
-                ))
+                Some((abi, private_symbol(library, abi, &format!("verbs_register_driver_{abi}"))?))
             })
             .ok_or(format!("its private ABI is none of {PRIVATE_ABIS:?}"))?;
         let private = |name| private_symbol(library, abi, name).ok_or(format!("it has no {name}"));
@@ -96,10 +90,8 @@ impl Libibverbs {
 }
 
 fn private_symbol(library: *mut c_void, abi: u32, name: &str) -> Option<*mut c_void> {
-    let (name, version) = (
-        CString::new(name).ok()?,
-        CString::new(format!("IBVERBS_PRIVATE_{abi}")).ok()?,
-    );
+    let (name, version) =
+        (CString::new(name).ok()?, CString::new(format!("IBVERBS_PRIVATE_{abi}")).ok()?);
     // SAFETY: the handle is open, and both names are C strings.
     Some(unsafe { libc::dlvsym(library, name.as_ptr(), version.as_ptr()) })
         .filter(|it| !it.is_null())
@@ -121,10 +113,9 @@ unsafe fn measure_ops(set_ops: SetOps) -> Result<(Vec<&'static str>, usize), Str
 
     let count = private.into_iter().max().unwrap_or(0);
     let name_if_present = |entry: &'static str| match entry.split_once(':') {
-        Some((name, since)) => since
-            .parse()
-            .is_ok_and(|since: usize| since <= count)
-            .then_some(name),
+        Some((name, since)) => {
+            since.parse().is_ok_and(|since: usize| since <= count).then_some(name)
+        }
         None => Some(entry),
     };
     let ops: Vec<_> = OPS.split_whitespace().filter_map(name_if_present).collect();
@@ -132,10 +123,7 @@ unsafe fn measure_ops(set_ops: SetOps) -> Result<(Vec<&'static str>, usize), Str
     let landmarks = [
         ("alloc_pd", offset_of!(ibv_context_ops, _compat_alloc_pd)),
         ("create_qp", offset_of!(ibv_context_ops, _compat_create_qp)),
-        (
-            "destroy_qp",
-            offset_of!(ibv_context_ops, _compat_destroy_qp),
-        ),
+        ("destroy_qp", offset_of!(ibv_context_ops, _compat_destroy_qp)),
         ("post_send", offset_of!(ibv_context_ops, post_send)),
         ("req_notify_cq", offset_of!(ibv_context_ops, req_notify_cq)),
     ];
@@ -145,14 +133,10 @@ unsafe fn measure_ops(set_ops: SetOps) -> Result<(Vec<&'static str>, usize), Str
             context.get(word).copied() == marker(name)
         })
     };
-    let offset = (0..SCRATCH_WORDS)
-        .map(|word| word * size_of::<Function>())
-        .find(starts_context);
+    let offset = (0..SCRATCH_WORDS).map(|word| word * size_of::<Function>()).find(starts_context);
     match offset {
         Some(offset) if ops.len() == count => Ok((ops, offset)),
-        _ => Err(format!(
-            "its table of {count} operations has an unknown layout"
-        )),
+        _ => Err(format!("its table of {count} operations has an unknown layout")),
     }
 }
 
@@ -177,8 +161,6 @@ fn release_of(address: *mut c_void) -> Option<u32> {
         let mut info: libc::Dl_info = std::mem::zeroed();
         (libc::dladdr(address, &raw mut info) != 0).then(|| CStr::from_ptr(info.dli_fname))?
     };
-    let real = Path::new(OsStr::from_bytes(file.to_bytes()))
-        .canonicalize()
-        .ok()?;
+    let real = Path::new(OsStr::from_bytes(file.to_bytes())).canonicalize().ok()?;
     release_in_name(&real)
 }

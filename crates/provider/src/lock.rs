@@ -11,10 +11,7 @@ pub struct QueueLock<T> {
 
 impl<T> QueueLock<T> {
     pub fn new(value: T, single_threaded: bool) -> Self {
-        Self {
-            single_threaded,
-            lock: SpinLock::new(value),
-        }
+        Self { single_threaded, lock: SpinLock::new(value) }
     }
 
     /// # Safety

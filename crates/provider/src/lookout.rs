@@ -37,12 +37,8 @@ impl Lookout {
 
     /// Sends every poll to the lock, until the next [`follow`](Self::follow).
     pub fn suspend(&self) {
-        static FILLED: Cqe = Cqe {
-            body: [0; 3],
-            trailer: 0,
-        };
-        self.place
-            .store((&raw const FILLED).expose_provenance(), Ordering::SeqCst);
+        static FILLED: Cqe = Cqe { body: [0; 3], trailer: 0 };
+        self.place.store((&raw const FILLED).expose_provenance(), Ordering::SeqCst);
     }
 
     #[inline(always)]

@@ -33,32 +33,11 @@ unsafe fn register(
             }
             outcome => outcome,
         }?;
-        let RegMrReply {
-            mr_handle: handle,
-            lkey,
-            rkey,
-        } = keys;
-        let ibv_mr = ibv_mr {
-            context,
-            pd,
-            handle,
-            lkey,
-            rkey,
-            ..Default::default()
-        };
+        let RegMrReply { mr_handle: handle, lkey, rkey } = keys;
+        let ibv_mr = ibv_mr { context, pd, handle, lkey, rkey, ..Default::default() };
         // SAFETY: a live domain's context is open.
         let owner = unsafe { Context::state(context) };
-        Ok(owner.adopt(
-            verbs_mr {
-                ibv_mr,
-                mr_type,
-                access,
-            },
-            Child {
-                object,
-                _pd: domain.clone(),
-            },
-        ))
+        Ok(owner.adopt(verbs_mr { ibv_mr, mr_type, access }, Child { object, _pd: domain.clone() }))
     })
 }
 
@@ -100,12 +79,7 @@ pub unsafe extern "C" fn reg_dmabuf_mr(
             if fd < 0 {
                 return Err(Error::from_errno("reg_dmabuf_mr", libc::EBADF));
             }
-            let range = DmaBuf {
-                fd: BorrowedFd::borrow_raw(fd),
-                offset,
-                length,
-                iova,
-            };
+            let range = DmaBuf { fd: BorrowedFd::borrow_raw(fd), offset, length, iova };
             pd.uverbs().reg_dmabuf_mr(pd.handle(), &range, access)
         })
     }

@@ -45,9 +45,7 @@ pub struct ParentDomain {
 
 impl PdState {
     pub fn is_single_threaded(&self) -> bool {
-        self.parent
-            .as_ref()
-            .is_some_and(|parent| parent.thread_domain.is_some())
+        self.parent.as_ref().is_some_and(|parent| parent.thread_domain.is_some())
     }
 
     pub fn allocator(&self) -> Option<&dyn Allocator> {

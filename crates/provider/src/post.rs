@@ -82,10 +82,8 @@ impl ibv_send_wr {
         unsafe {
             let word = |offset| Self::member::<u64>(wr, offset);
             let immediate = || u32::from_be((*wr).imm_data);
-            let (rdma, atomic) = (
-                || Self::remote(wr, wr::RDMA_RKEY),
-                || Self::remote(wr, wr::ATOMIC_RKEY),
-            );
+            let (rdma, atomic) =
+                (|| Self::remote(wr, wr::RDMA_RKEY), || Self::remote(wr, wr::ATOMIC_RKEY));
             let operation = match (*wr).opcode {
                 IBV_WR_SEND => Operation::send(),
                 IBV_WR_SEND_WITH_IMM => Operation::send_with_immediate(immediate()),
@@ -102,19 +100,14 @@ impl ibv_send_wr {
                 }
                 IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_TSO => return Err(lacking()),
                 _ => {
-                    return Err(Error::invalid(
-                        VERB,
-                        "the opcode is not one of this adapter's",
-                    ));
+                    return Err(Error::invalid(VERB, "the opcode is not one of this adapter's"));
                 }
             };
             if !is_ud {
                 return Ok(operation);
             }
-            let (number, qkey) = (
-                Self::member(wr, wr::REMOTE_QPN),
-                Self::member(wr, wr::REMOTE_QKEY),
-            );
+            let (number, qkey) =
+                (Self::member(wr, wr::REMOTE_QPN), Self::member(wr, wr::REMOTE_QKEY));
             addressed(operation, Self::member(wr, wr::AH), number, qkey)
         }
     }
@@ -125,10 +118,7 @@ pub fn unfit_for_ud() -> Error {
 }
 
 pub fn lacking() -> Error {
-    Error::unsupported(
-        VERB,
-        "the adapter has no memory windows, segmentation offload or XRC",
-    )
+    Error::unsupported(VERB, "the adapter has no memory windows, segmentation offload or XRC")
 }
 
 /// A ring that takes chains of one kind of request.
@@ -175,12 +165,8 @@ impl Poster for Sending {
         // SAFETY: the request is whole.
         unsafe {
             let head = self.head(wr, ibv_send_wr::operation(wr, self.is_ud)?);
-            let sges = sge_list(
-                VERB,
-                (*wr).sg_list,
-                (*wr).num_sge as usize,
-                self.ring.limits().sges,
-            )?;
+            let sges =
+                sge_list(VERB, (*wr).sg_list, (*wr).num_sge as usize, self.ring.limits().sges)?;
             Ok(match (sges, (*wr).send_flags & IBV_SEND_INLINE != 0) {
                 (&[sge], false) => self.ring.stage(head, [sge].as_slice(), ()),
                 (sges, false) => self.ring.stage(head, sges, ()),
@@ -200,11 +186,7 @@ impl Sending {
     unsafe fn head(&self, wr: *const ibv_send_wr, operation: Operation) -> Head {
         // SAFETY: these fields are always set.
         unsafe {
-            Head {
-                id: (*wr).wr_id,
-                operation,
-                flags: self.flags.translate((*wr).send_flags),
-            }
+            Head { id: (*wr).wr_id, operation, flags: self.flags.translate((*wr).send_flags) }
         }
     }
 

@@ -47,21 +47,12 @@ unsafe fn create(
             Error::unsupported(VERB, "the adapter has RC, UD and raw packet QPs only")
         })?;
     if pd.is_null() || init.send_cq.is_null() || init.recv_cq.is_null() {
-        return Err(Error::invalid(
-            VERB,
-            "a QP needs a PD, a send CQ and a receive CQ",
-        ));
+        return Err(Error::invalid(VERB, "a QP needs a PD, a send CQ and a receive CQ"));
     }
     // SAFETY: the objects are live.
     let (context, domain, send_cq, recv_cq, srq) = unsafe {
         let srq = (!init.srq.is_null()).then(|| &Srq::state(init.srq).srq);
-        (
-            (*pd).context,
-            Pd::state(pd),
-            Cq::state(init.send_cq),
-            Cq::state(init.recv_cq),
-            srq,
-        )
+        ((*pd).context, Pd::state(pd), Cq::state(init.send_cq), Cq::state(init.recv_cq), srq)
     };
     // SAFETY: a live domain's context is open.
     let owner = unsafe { Context::state(context) };
@@ -84,17 +75,9 @@ unsafe fn create(
     let NewQp { qp, send, recv } = wanted.create(&owner.resources)?;
     init.cap = cap(&qp.capacity);
 
-    let mut public = verbs_qp {
-        ex: ibv_qp_ex::default(),
-        tail: Default::default(),
-    };
-    public.ex.qp_base = ibv_qp {
-        context,
-        pd,
-        handle: qp.object.handle(),
-        qp_num: qp.number,
-        ..Default::default()
-    };
+    let mut public = verbs_qp { ex: ibv_qp_ex::default(), tail: Default::default() };
+    public.ex.qp_base =
+        ibv_qp { context, pd, handle: qp.object.handle(), qp_num: qp.number, ..Default::default() };
     copy_fields!(init => public.ex.qp_base; qp_context send_cq recv_cq srq qp_type);
     if send_ops.is_some() {
         builder::install(&mut public.ex);
@@ -137,11 +120,7 @@ pub unsafe extern "C" fn create_qp_ex(
         if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) {
             only_known(VERB, "create_flags", (*init).create_flags, 0)?;
         }
-        let pd = if has(IBV_QP_INIT_ATTR_PD) {
-            (*init).pd
-        } else {
-            std::ptr::null_mut()
-        };
+        let pd = if has(IBV_QP_INIT_ATTR_PD) { (*init).pd } else { std::ptr::null_mut() };
         let send_ops = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| (*init).send_ops_flags);
         create(pd, &mut *init.cast(), send_ops)
     })
@@ -165,9 +144,7 @@ pub unsafe extern "C" fn destroy_qp(qp: *mut verbs_qp) -> c_int {
     status(|| unsafe {
         let (base, state) = (qp.cast::<ibv_qp>(), &Qp::state(qp).qp);
         let events = state.object.destroy()?.asynchronous;
-        with_pollers([(*base).send_cq, (*base).recv_cq], |poller| {
-            poller.detach(state.handle)
-        });
+        with_pollers([(*base).send_cq, (*base).recv_cq], |poller| poller.detach(state.handle));
         await_acknowledgements(
             &raw mut (*base).mutex,
             &raw mut (*base).cond,

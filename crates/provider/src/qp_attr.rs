@@ -55,11 +55,8 @@ pub unsafe extern "C" fn modify_qp(
 ) -> c_int {
     // SAFETY: the QP is live.
     status(|| unsafe {
-        let (base, state, mask) = (
-            qp.cast::<ibv_qp>(),
-            Qp::state(qp),
-            QpMask::from_bits_retain(mask),
-        );
+        let (base, state, mask) =
+            (qp.cast::<ibv_qp>(), Qp::state(qp), QpMask::from_bits_retain(mask));
         let request = command(attr, mask);
         state.qp.modify(&request)?;
         if mask.contains(QpMask::STATE) && request.base.qp_state == QpState::Reset as u8 {
@@ -107,34 +104,20 @@ pub unsafe extern "C" fn modify_qp_rate_limit(
     // SAFETY: the QP is live.
     status(|| unsafe {
         let base = qp.cast::<ibv_qp>();
-        if !Context::state((*base).context)
-            .resources
-            .sizer
-            .capabilities
-            .rate_limit
-        {
-            return Err(Error::unsupported(
-                VERB,
-                "this adapter or kernel has no rate limits",
-            ));
+        if !Context::state((*base).context).resources.sizer.capabilities.rate_limit {
+            return Err(Error::unsupported(VERB, "this adapter or kernel has no rate limits"));
         }
         if attr.comp_mask != 0
             || attr.max_burst_sz != 0
             || attr.typical_pkt_sz != 0
             || attr.rate_limit == 0
         {
-            return Err(Error::invalid(
-                VERB,
-                "the adapter takes a rate above 0, and nothing else",
-            ));
+            return Err(Error::invalid(VERB, "the adapter takes a rate above 0, and nothing else"));
         }
         if ![QpState::ReadyToReceive as u32, QpState::ReadyToSend as u32].contains(&(*base).state) {
             return Err(Error::invalid(VERB, "the QP must be in RTR or RTS"));
         }
-        let mut request = ExModifyQp {
-            rate_limit: attr.rate_limit,
-            ..Default::default()
-        };
+        let mut request = ExModifyQp { rate_limit: attr.rate_limit, ..Default::default() };
         request.base.attr_mask = QpMask::RATE_LIMIT.bits();
         Qp::state(qp).qp.modify(&request)
     })

@@ -21,8 +21,7 @@ unsafe fn write_sized<T>(value: &T, to: *mut T, size: usize) {
     // SAFETY: the caller has `size` bytes.
     unsafe {
         to.cast::<u8>().write_bytes(0, size);
-        to.cast::<u8>()
-            .copy_from(std::ptr::from_ref(value).cast(), size.min(size_of::<T>()));
+        to.cast::<u8>().copy_from(std::ptr::from_ref(value).cast(), size.min(size_of::<T>()));
     }
 }
 
@@ -46,11 +45,7 @@ fn device_attr(device: &QueryDeviceReply, limits: &Limits) -> ibv_device_attr {
         max_total_mcast_qp_attach max_ah max_fmr max_map_per_fmr max_srq max_pkeys
         local_ca_ack_delay phys_port_cnt);
     let [a, b, c, d, ..] = device.fw_ver;
-    for (to, byte) in attr
-        .fw_ver
-        .iter_mut()
-        .zip(format!("{a}.{b}.{c}.{d}").bytes())
-    {
+    for (to, byte) in attr.fw_ver.iter_mut().zip(format!("{a}.{b}.{c}.{d}").bytes()) {
         *to = byte as _;
     }
     attr
@@ -72,11 +67,8 @@ fn device_attr_ex(
         let (reply, rates): (_, DeviceReply) = resources.uverbs.query_device_ex()?;
         attr.device_cap_flags_ex |= reply.device_cap_flags_ex & !u64::from(MEMORY_WINDOW_FLAGS);
         attr.raw_packet_caps = reply.raw_packet_caps;
-        attr.packet_pacing_caps = [
-            rates.rate_limit_min,
-            rates.rate_limit_max,
-            rates.rate_limit_qp_types,
-        ];
+        attr.packet_pacing_caps =
+            [rates.rate_limit_min, rates.rate_limit_max, rates.rate_limit_qp_types];
     }
     Ok(attr)
 }
@@ -97,11 +89,7 @@ pub unsafe extern "C" fn query_device_ex(
             ));
         }
         let extended = size > size_of::<ibv_device_attr>();
-        write_sized(
-            &device_attr_ex(&Context::state(context).resources, extended)?,
-            attr,
-            size,
-        );
+        write_sized(&device_attr_ex(&Context::state(context).resources, extended)?, attr, size);
         Ok(())
     })
 }

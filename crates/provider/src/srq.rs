@@ -24,20 +24,8 @@ pub unsafe extern "C" fn create_srq(pd: *mut ibv_pd, init: &mut ibv_srq_init_att
         };
         let srq = srq::Srq::create(&owner.resources, &wanted)?;
         (init.attr.max_wr, init.attr.max_sge) = (srq.size.depth, srq.size.sges);
-        let public = ibv_srq {
-            context,
-            pd,
-            handle: srq.object.handle(),
-            ..Default::default()
-        };
-        Ok(owner.adopt_at(
-            place,
-            public,
-            SrqState {
-                srq,
-                _pd: domain.clone(),
-            },
-        ))
+        let public = ibv_srq { context, pd, handle: srq.object.handle(), ..Default::default() };
+        Ok(owner.adopt_at(place, public, SrqState { srq, _pd: domain.clone() }))
     })
 }
 
@@ -46,10 +34,9 @@ pub unsafe extern "C" fn modify_srq(srq: *mut ibv_srq, attr: &ibv_srq_attr, mask
         0 => Ok(()),
         // SAFETY: the SRQ is live.
         IBV_SRQ_LIMIT => unsafe { Srq::state(srq) }.srq.set_limit(attr.srq_limit),
-        _ => Err(Error::invalid(
-            "modify_srq",
-            "only the limit can change; an SRQ cannot be resized",
-        )),
+        _ => {
+            Err(Error::invalid("modify_srq", "only the limit can change; an SRQ cannot be resized"))
+        }
     })
 }
 

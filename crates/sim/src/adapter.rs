@@ -93,22 +93,13 @@ impl Builder {
         let has_peers = self.fabric.is_some();
         let mut link = Link::attach(&self.fabric.map_or_else(Fabric::private, Ok)?, self.capture)?;
         link.transmitter.set_loss(self.loss, self.seed);
-        let shortest_timeout = if has_peers {
-            SHORTEST_TIMEOUT_WITH_PEERS
-        } else {
-            SHORTEST_TIMEOUT_ALONE
-        };
+        let shortest_timeout =
+            if has_peers { SHORTEST_TIMEOUT_WITH_PEERS } else { SHORTEST_TIMEOUT_ALONE };
         let mut nic = Nic::new(self.profile.into(), link, shortest_timeout);
         nic.resources.keys.reuse_at_once = self.reuse_keys;
         nic.resources.log.to_stderr = self.report_to_stderr;
-        let engine = Engine::start(
-            Device::new(Kernel::new(self.profile.into()), nic),
-            has_peers,
-        )?;
-        Ok(Adapter {
-            profile: self.profile,
-            machine: Machine::new(engine),
-        })
+        let engine = Engine::start(Device::new(Kernel::new(self.profile.into()), nic), has_peers)?;
+        Ok(Adapter { profile: self.profile, machine: Machine::new(engine) })
     }
 }
 
@@ -118,9 +109,7 @@ impl Adapter {
     /// # Panics
     /// If the process can have no more descriptors or threads. [`Builder::build`] does not panic.
     pub fn new(profile: Profile) -> Self {
-        Self::builder(profile)
-            .build()
-            .expect("the software adapter can start")
+        Self::builder(profile).build().expect("the software adapter can start")
     }
 
     /// An adapter with other settings.
@@ -140,9 +129,7 @@ impl Adapter {
     pub fn open(&self) -> bnxt_re::Result<bnxt_re::Context> {
         let removed = || io::Error::from_raw_os_error(libc::ENODEV);
         let device = bnxt_re::Device::list_on(self.host())?.pop();
-        device
-            .ok_or_else(|| bnxt_re::Error::kernel("open_device")(removed()))?
-            .open()
+        device.ok_or_else(|| bnxt_re::Error::kernel("open_device")(removed()))?.open()
     }
 
     /// The chip and kernel that this adapter models.
@@ -152,9 +139,7 @@ impl Adapter {
 
     /// The rules broken so far, oldest first: the first thousand of each kind.
     pub fn violations(&self) -> Vec<Violation> {
-        self.machine
-            .engine
-            .with(|device| device.nic.resources.log.violations().to_vec())
+        self.machine.engine.with(|device| device.nic.resources.log.violations().to_vec())
     }
 
     /// The violations that are the provider's fault.
@@ -180,9 +165,7 @@ impl Adapter {
     /// Whether `address` lies in a mapping of a doorbell page.
     #[doc(hidden)]
     pub fn is_doorbell(&self, address: usize) -> bool {
-        self.machine
-            .engine
-            .with(|device| device.kernel.register(address).is_some())
+        self.machine.engine.with(|device| device.kernel.register(address).is_some())
     }
 
     /// Levers and gauges for tests.
@@ -194,8 +177,6 @@ impl Adapter {
 
 impl fmt::Debug for Adapter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Adapter")
-            .field("profile", &self.profile)
-            .finish_non_exhaustive()
+        f.debug_struct("Adapter").field("profile", &self.profile).finish_non_exhaustive()
     }
 }

@@ -1,8 +1,5 @@
 //! `/dev/infiniband/rdma_cm`, open.
-#![expect(
-    unsafe_code,
-    reason = "commands carry pointers, and waiting calls recv"
-)]
+#![expect(unsafe_code, reason = "commands carry pointers, and waiting calls recv")]
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -35,11 +32,7 @@ impl CmFile {
             false => _ = receive(&outlet, libc::MSG_DONTWAIT),
         };
         let channel = engine.with(|device| device.management.open(Box::new(readiness)));
-        Ok(Self {
-            engine,
-            channel,
-            socket,
-        })
+        Ok(Self { engine, channel, socket })
     }
 }
 
@@ -47,11 +40,7 @@ fn receive(socket: &UnixDatagram, flags: libc::c_int) -> io::Result<()> {
     let mut byte = 0u8;
     // SAFETY: the buffer has the one byte.
     let length = unsafe { libc::recv(socket.as_raw_fd(), (&raw mut byte).cast(), 1, flags) };
-    if length < 0 {
-        Err(io::Error::last_os_error())
-    } else {
-        Ok(())
-    }
+    if length < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
 impl DeviceFile for CmFile {
@@ -60,9 +49,7 @@ impl DeviceFile for CmFile {
         let caller = unsafe { Caller::vouch() };
         loop {
             let outcome = self.engine.with(|device| {
-                device
-                    .management
-                    .write(self.channel, command, &caller, Instant::now())
+                device.management.write(self.channel, command, &caller, Instant::now())
             });
             match outcome {
                 // This heeds `O_NONBLOCK` and `SA_RESTART` just as Linux's wait for an event does,
@@ -96,15 +83,12 @@ impl AsFd for CmFile {
 
 impl Drop for CmFile {
     fn drop(&mut self) {
-        self.engine
-            .with(|device| device.management.close(self.channel, Instant::now()));
+        self.engine.with(|device| device.management.close(self.channel, Instant::now()));
     }
 }
 
 fn buffer(caller: Caller, address: u64, length: usize) -> io::Result<Span> {
-    caller
-        .buffer(address, length)
-        .ok_or(io::Error::from_raw_os_error(libc::EFAULT))
+    caller.buffer(address, length).ok_or(io::Error::from_raw_os_error(libc::EFAULT))
 }
 
 impl UserMemory for Caller {

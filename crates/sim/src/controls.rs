@@ -132,17 +132,8 @@ impl Controls<'_> {
     pub fn inject_cqe(&self, qp: u32, side: Side, cqe: [u8; CQE_BYTES as usize]) {
         self.with(|device| {
             let identity = device.nic.qps.get(&qp).expect(NO_SUCH_QP).identity;
-            let id = if side == Side::Send {
-                identity.send_cq
-            } else {
-                identity.receive_cq
-            };
-            device
-                .nic
-                .resources
-                .cqs
-                .entry(id)
-                .and_modify(|cq| _ = cq.push(Cqe(cqe), true));
+            let id = if side == Side::Send { identity.send_cq } else { identity.receive_cq };
+            device.nic.resources.cqs.entry(id).and_modify(|cq| _ = cq.push(Cqe(cqe), true));
         });
     }
 
@@ -166,10 +157,7 @@ impl Controls<'_> {
     /// Moves a QP to the error state and raises `QP_FATAL`.
     pub fn fail_qp(&self, qp: u32) {
         self.with(|Device { nic, .. }| {
-            nic.qps
-                .get_mut(&qp)
-                .expect(NO_SUCH_QP)
-                .stop(Some(Event::QpFatal), &mut nic.resources)
+            nic.qps.get_mut(&qp).expect(NO_SUCH_QP).stop(Some(Event::QpFatal), &mut nic.resources)
         });
     }
 
@@ -177,10 +165,7 @@ impl Controls<'_> {
     pub fn fail_srq_of(&self, qp: u32) {
         self.with(|Device { nic, .. }| {
             if let Source::Shared(id) = nic.qps.get(&qp).expect(NO_SUCH_QP).inbox.source {
-                nic.resources
-                    .srqs
-                    .entry(id)
-                    .and_modify(|srq| srq.events.raise(Event::SrqError));
+                nic.resources.srqs.entry(id).and_modify(|srq| srq.events.raise(Event::SrqError));
             }
         });
     }
@@ -240,14 +225,9 @@ impl Controls<'_> {
     pub fn set_port_up(&self, up: bool) {
         self.change_sysfs(|device| {
             if std::mem::replace(&mut device.nic.port.is_up, up) != up {
-                device.kernel.broadcast(
-                    if up {
-                        Event::PortActive
-                    } else {
-                        Event::PortError
-                    },
-                    PORT.into(),
-                );
+                device
+                    .kernel
+                    .broadcast(if up { Event::PortActive } else { Event::PortError }, PORT.into());
             }
         });
     }

@@ -24,13 +24,8 @@ impl Device {
             addresses: Vec::new(),
             privileged: os::is_privileged(),
         });
-        let mut device = Self {
-            kernel,
-            nic,
-            sysfs: Sysfs::default(),
-            management,
-            qp1: Qp1::default(),
-        };
+        let mut device =
+            Self { kernel, nic, sysfs: Sysfs::default(), management, qp1: Qp1::default() };
         device.refresh_sysfs();
         device
     }
@@ -41,9 +36,9 @@ impl Device {
         let gids = self.kernel.driver.gids.iter();
         match self.kernel.is_removed() {
             true => self.management.remove_device(),
-            false => self
-                .management
-                .set_addresses(gids.map(|gid| gid.address.to_canonical()).collect()),
+            false => {
+                self.management.set_addresses(gids.map(|gid| gid.address.to_canonical()).collect())
+            }
         }
     }
 
@@ -73,11 +68,7 @@ impl Device {
 
     /// When [`run`](Self::run) may next have work that no doorbell, command or frame brings.
     pub fn deadline(&self) -> Option<Instant> {
-        self.nic
-            .deadline()
-            .into_iter()
-            .chain(self.management.deadline())
-            .min()
+        self.nic.deadline().into_iter().chain(self.management.deadline()).min()
     }
 
     /// Whether a thread may be asleep until a frame comes.

@@ -55,11 +55,7 @@ impl Shared {
         if state.device.is_paused() {
             return now;
         }
-        let mut rounds = if self.has_peers {
-            SHARED_ROUNDS
-        } else {
-            usize::MAX
-        };
+        let mut rounds = if self.has_peers { SHARED_ROUNDS } else { usize::MAX };
         // Time stands still, or short RNR timers could run out for ever with the lock held.
         while rounds > 0 && state.device.run(now) {
             rounds -= 1;
@@ -94,11 +90,7 @@ impl Shared {
             let (until, listening) = self.plan_sleep(&state, now);
             state.asleep = Some((until, listening));
             drop(state);
-            if listening {
-                self.station.wait(Some(until))
-            } else {
-                self.station.nap(until)
-            }
+            if listening { self.station.wait(Some(until)) } else { self.station.nap(until) }
         }
     }
 
@@ -150,15 +142,9 @@ impl Engine {
         });
         let served = shared.clone();
         let thread = without_signals(|| {
-            thread::Builder::new()
-                .name("bnxt-re-sim".into())
-                .spawn(move || served.serve())
+            thread::Builder::new().name("bnxt-re-sim".into()).spawn(move || served.serve())
         })?;
-        Ok(Self {
-            shared,
-            thread: Some(thread),
-            process: process::id(),
-        })
+        Ok(Self { shared, thread: Some(thread), process: process::id() })
     }
 
     /// Runs `change`, and then the work that it has caused.
@@ -178,11 +164,7 @@ impl Engine {
         if let Some(mut state) = shared.state.try_lock() {
             state.last_poll = Some(uncancellable(|| shared.work(&mut state)));
         }
-        let vain = if had_work {
-            0
-        } else {
-            shared.vain_polls.load(Relaxed).wrapping_add(1)
-        };
+        let vain = if had_work { 0 } else { shared.vain_polls.load(Relaxed).wrapping_add(1) };
         shared.vain_polls.store(vain, Relaxed);
         if !had_work && vain.is_multiple_of(POLLS_PER_YIELD) {
             thread::yield_now();

@@ -43,21 +43,14 @@ impl EventFile {
             return Err(io::Error::last_os_error());
         }
         Ok((
-            Self {
-                writer: Reserved::new(OwnedFd::from(writer).into()),
-                queue: Weak::new(),
-            },
+            Self { writer: Reserved::new(OwnedFd::from(writer).into()), queue: Weak::new() },
             reader.into(),
         ))
     }
 
     /// Whether the program, or a queue of its, still has the file open.
     pub fn is_open(&self) -> bool {
-        let mut query = libc::pollfd {
-            fd: self.writer.as_raw_fd(),
-            events: 0,
-            revents: 0,
-        };
+        let mut query = libc::pollfd { fd: self.writer.as_raw_fd(), events: 0, revents: 0 };
         // SAFETY: the pointer is to one entry.
         unsafe { libc::poll(&raw mut query, 1, 0) <= 0 }
     }
@@ -145,29 +138,17 @@ pub struct EventSource {
 
 impl EventSource {
     pub fn new(queue: Option<Arc<EventQueue>>, user_handle: u64) -> Self {
-        Self {
-            queue,
-            user_handle,
-            ..Self::default()
-        }
+        Self { queue, user_handle, ..Self::default() }
     }
 
     pub fn raise(&mut self, event: Event) {
-        let record = uverbs::AsyncEvent {
-            element: self.user_handle,
-            event_type: event as u32,
-            reserved: 0,
-        };
+        let record =
+            uverbs::AsyncEvent { element: self.user_handle, event_type: event as u32, reserved: 0 };
         self.push(record.as_bytes());
     }
 
     pub fn raise_completion(&mut self) {
-        self.push(
-            uverbs::CompletionEvent {
-                user_handle: self.user_handle,
-            }
-            .as_bytes(),
-        );
+        self.push(uverbs::CompletionEvent { user_handle: self.user_handle }.as_bytes());
     }
 
     fn push(&mut self, record: &[u8]) {

@@ -21,21 +21,13 @@ pub struct Gid {
 
 impl Gid {
     fn on_loopback(address: Ipv6Addr) -> Self {
-        Self {
-            address,
-            interface: LOOPBACK_NAME.into(),
-            interface_index: LOOPBACK_INDEX,
-        }
+        Self { address, interface: LOOPBACK_NAME.into(), interface_index: LOOPBACK_INDEX }
     }
 
     /// Programs take the first GID that they find, so the most ordinary ones come first.
     fn rank(&self) -> (bool, bool, bool) {
         let address = self.address.to_canonical();
-        (
-            self.address.is_unicast_link_local(),
-            address.is_ipv6(),
-            address.is_loopback(),
-        )
+        (self.address.is_unicast_link_local(), address.is_ipv6(), address.is_loopback())
     }
 }
 
@@ -68,9 +60,7 @@ fn interface_addresses() -> Vec<Gid> {
     let follow = |link: *mut libc::ifaddrs| unsafe { link.as_ref() };
     let entries = iter::successors(follow(list), |entry| follow(entry.ifa_next));
     // SAFETY: the entries come from getifaddrs.
-    let table = entries
-        .filter_map(|entry| unsafe { gid_of(entry) })
-        .collect();
+    let table = entries.filter_map(|entry| unsafe { gid_of(entry) }).collect();
     // SAFETY: nothing borrows from the list any more.
     unsafe { libc::freeifaddrs(list) };
     table
@@ -83,12 +73,9 @@ unsafe fn gid_of(entry: &libc::ifaddrs) -> Option<Gid> {
     // SAFETY: the address is null or of the type that its family names.
     let address = unsafe {
         match i32::from(socket.as_ref()?.sa_family) {
-            libc::AF_INET => IpAddr::from(
-                (*socket.cast::<libc::sockaddr_in>())
-                    .sin_addr
-                    .s_addr
-                    .to_ne_bytes(),
-            ),
+            libc::AF_INET => {
+                IpAddr::from((*socket.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes())
+            }
             libc::AF_INET6 => {
                 IpAddr::from((*socket.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr)
             }
@@ -96,19 +83,11 @@ unsafe fn gid_of(entry: &libc::ifaddrs) -> Option<Gid> {
         }
     };
     // SAFETY: the name is a C string.
-    let (name, interface_index) = unsafe {
-        (
-            CStr::from_ptr(entry.ifa_name),
-            libc::if_nametoindex(entry.ifa_name),
-        )
-    };
+    let (name, interface_index) =
+        unsafe { (CStr::from_ptr(entry.ifa_name), libc::if_nametoindex(entry.ifa_name)) };
     // An alias, such as eth0:1, belongs to the interface before the colon.
     let interface = name.to_str().ok()?.split(':').next()?.to_owned();
-    Some(Gid {
-        address: from_ip(address),
-        interface,
-        interface_index,
-    })
+    Some(Gid { address: from_ip(address), interface, interface_index })
 }
 
 /// The GID that serves `address`. All of 127.0.0.0/8 is local, and has the one of 127.0.0.1.

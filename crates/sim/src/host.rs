@@ -29,10 +29,7 @@ impl Machine {
     pub fn new(engine: Engine) -> Self {
         static ADAPTERS: AtomicU64 = AtomicU64::new(0);
         let pages_name = format!("bnxt-re-sim-{}", ADAPTERS.fetch_add(1, Relaxed)).into();
-        Self {
-            engine: Arc::new(engine),
-            pages_name,
-        }
+        Self { engine: Arc::new(engine), pages_name }
     }
 }
 
@@ -49,14 +46,8 @@ impl Host for Machine {
         match node {
             NODE => {
                 let pages = Pages::new(&self.pages_name)?;
-                let context = self
-                    .engine
-                    .with(|device| device.kernel.open(pages.clone()))?;
-                Ok(Box::new(VerbsFile {
-                    machine: self.clone(),
-                    context,
-                    pages,
-                }))
+                let context = self.engine.with(|device| device.kernel.open(pages.clone()))?;
+                Ok(Box::new(VerbsFile { machine: self.clone(), context, pages }))
             }
             rdma_cm::NODE => Ok(Box::new(CmFile::open(self.engine.clone())?)),
             _ => Err(io::Error::from_raw_os_error(libc::ENOENT)),

@@ -1,8 +1,5 @@
 //! The program's memory, as the kernel and the NIC reach it.
-#![expect(
-    unsafe_code,
-    reason = "stands in for DMA and for copies to and from user space"
-)]
+#![expect(unsafe_code, reason = "stands in for DMA and for copies to and from user space")]
 
 use std::ptr;
 use std::sync::LazyLock;
@@ -46,10 +43,7 @@ impl Caller {
 
     /// A mapping that the caller keeps for as long as it uses the result.
     pub fn mapped(self, mapping: &MmapRaw) -> Span {
-        Span {
-            address: mapping.as_mut_ptr().expose_provenance(),
-            length: mapping.len(),
-        }
+        Span { address: mapping.as_mut_ptr().expose_provenance(), length: mapping.len() }
     }
 }
 
@@ -68,26 +62,18 @@ impl Span {
     /// The `length` bytes at `offset`, if they are all inside.
     pub fn part(self, offset: usize, length: usize) -> Option<Self> {
         let inside = offset.checked_add(length)? <= self.length;
-        inside.then(|| Self {
-            address: self.address + offset,
-            length,
-        })
+        inside.then(|| Self { address: self.address + offset, length })
     }
 
     /// The first `length` bytes, or all if there are fewer, and the rest.
     pub fn split(self, length: usize) -> (Self, Self) {
         let length = length.min(self.length);
-        let rest = Self {
-            address: self.address + length,
-            length: self.length - length,
-        };
+        let rest = Self { address: self.address + length, length: self.length - length };
         (Self { length, ..self }, rest)
     }
 
     fn pointer(self, offset: usize, length: usize) -> *mut u8 {
-        let part = self
-            .part(offset, length)
-            .expect("an access stays inside its span");
+        let part = self.part(offset, length).expect("an access stays inside its span");
         ptr::with_exposed_provenance_mut(part.address)
     }
 
@@ -129,11 +115,8 @@ impl Span {
     pub fn update(self, change: impl Fn(u64) -> u64) -> Option<u64> {
         let pointer = self.pointer(0, size_of::<u64>()).cast::<u64>();
         // SAFETY: the bytes are aligned and inside the span, for which a `Caller` has vouched.
-        let word = pointer
-            .is_aligned()
-            .then(|| unsafe { AtomicU64::from_ptr(pointer) })?;
-        word.fetch_update(SeqCst, SeqCst, |original| Some(change(original)))
-            .ok()
+        let word = pointer.is_aligned().then(|| unsafe { AtomicU64::from_ptr(pointer) })?;
+        word.fetch_update(SeqCst, SeqCst, |original| Some(change(original))).ok()
     }
 
     /// Whether an access would succeed now. It faults the pages in, as pinning does.

@@ -109,11 +109,7 @@ impl Model {
     }
 
     pub fn max_sges(self) -> u32 {
-        if self.is_p7() {
-            VARIABLE_SGES
-        } else {
-            STATIC_SGES
-        }
+        if self.is_p7() { VARIABLE_SGES } else { STATIC_SGES }
     }
 
     pub fn has_atomics(self) -> bool {

@@ -34,10 +34,7 @@ impl Pages {
         let size = page_size() as u64;
         let offset = self.length.fetch_add(size, Relaxed);
         self.file.set_len(offset + size)?;
-        Ok(Arc::new(Page {
-            pages: self.clone(),
-            offset,
-        }))
+        Ok(Arc::new(Page { pages: self.clone(), offset }))
     }
 
     /// How many pages with this `name` the process has mapped.
@@ -51,11 +48,7 @@ impl Pages {
         };
         let path = format!("/memfd:{name} ");
         let mappings = fs::read_to_string("/proc/self/maps")?;
-        Ok(mappings
-            .lines()
-            .filter(|line| line.contains(&path))
-            .filter_map(pages_in)
-            .sum())
+        Ok(mappings.lines().filter(|line| line.contains(&path)).filter_map(pages_in).sum())
     }
 }
 
@@ -83,15 +76,11 @@ impl Page {
     }
 
     pub fn read(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
-        self.pages
-            .file
-            .read_exact_at(out, self.offset + offset as u64)
+        self.pages.file.read_exact_at(out, self.offset + offset as u64)
     }
 
     pub fn write(&self, offset: usize, data: &[u8]) -> io::Result<()> {
-        self.pages
-            .file
-            .write_all_at(data, self.offset + offset as u64)
+        self.pages.file.write_all_at(data, self.offset + offset as u64)
     }
 }
 
@@ -100,12 +89,7 @@ impl Drop for Page {
         let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
         // SAFETY: it takes no pointer, and a mapping of the hole reads zeros.
         unsafe {
-            libc::fallocate(
-                self.pages.file.as_raw_fd(),
-                mode,
-                self.offset as _,
-                page_size() as _,
-            )
+            libc::fallocate(self.pages.file.as_raw_fd(), mode, self.offset as _, page_size() as _)
         };
     }
 }

@@ -22,14 +22,8 @@ pub enum Profile {
 
 impl Profile {
     /// Every profile.
-    pub const ALL: &[Self] = &[
-        Self::P4,
-        Self::P5,
-        Self::P7,
-        Self::P4Linux5_10,
-        Self::P5Linux6_1,
-        Self::P7Linux2026,
-    ];
+    pub const ALL: &[Self] =
+        &[Self::P4, Self::P5, Self::P7, Self::P4Linux5_10, Self::P5Linux6_1, Self::P7Linux2026];
 
     /// A short name, such as `p7` or `p5-linux-6.1`.
     pub fn name(self) -> &'static str {
@@ -46,10 +40,7 @@ impl Profile {
     /// The profile with this [`name`](Self::name).
     #[doc(hidden)]
     pub fn from_name(name: &str) -> Option<Self> {
-        Self::ALL
-            .iter()
-            .copied()
-            .find(|profile| profile.name() == name)
+        Self::ALL.iter().copied().find(|profile| profile.name() == name)
     }
 }
 

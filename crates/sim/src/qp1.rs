@@ -16,12 +16,7 @@ const QKEY: u32 = 0x8001_0000;
 
 /// The management datagram in a packet for QP1, if it is one.
 pub fn unpack(station: StationId, packet: &Packet) -> Option<Datagram> {
-    let Headers {
-        route,
-        body: Body::Datagram { qkey: QKEY, .. },
-        ..
-    } = packet.headers
-    else {
+    let Headers { route, body: Body::Datagram { qkey: QKEY, .. }, .. } = packet.headers else {
         return None;
     };
     let route = Route {
@@ -29,10 +24,7 @@ pub fn unpack(station: StationId, packet: &Packet) -> Option<Datagram> {
         local: route.destination.to_canonical(),
         remote: route.source.to_canonical(),
     };
-    Some(Datagram {
-        route,
-        mad: Mad::parse(packet.payload)?,
-    })
+    Some(Datagram { route, mad: Mad::parse(packet.payload)? })
 }
 
 /// QP1's send queue.
@@ -53,19 +45,11 @@ impl Qp1 {
         let before = self.waiting.len();
         self.waiting.retain(|Datagram { route, mad }| {
             let ends = wire::Route::between(gid::from_ip(route.local), gid::from_ip(route.remote));
-            let body = Body::Datagram {
-                qkey: QKEY,
-                source_qp: MANAGEMENT_QP,
-                extra: Extra::None,
-            };
+            let body = Body::Datagram { qkey: QKEY, source_qp: MANAGEMENT_QP, extra: Extra::None };
             let headers = Headers::new(ends, MANAGEMENT_QP, self.psn, body);
             let fill = |payload: &mut [u8]| payload.copy_from_slice(mad.as_bytes());
-            let sent = port.send_to(
-                Destination::Station(route.station),
-                &headers,
-                size_of::<Mad>(),
-                fill,
-            );
+            let sent =
+                port.send_to(Destination::Station(route.station), &headers, size_of::<Mad>(), fill);
             self.psn = self.psn.wrapping_add(sent.into());
             !sent
         });

@@ -19,18 +19,12 @@ struct Step<T> {
 
 impl<T> Step<T> {
     fn last(retired: Option<Retired<T>>) -> Self {
-        Self {
-            retired,
-            spent: true,
-        }
+        Self { retired, spent: true }
     }
 }
 
 fn bad_cqe(cqe: &Cqe, fault: std::fmt::Arguments<'_>) -> Error {
-    Error::device(
-        "poll_cq",
-        format!("dropped a CQE of type {}, as {fault}", cqe.cqe_type()),
-    )
+    Error::device("poll_cq", format!("dropped a CQE of type {}, as {fault}", cqe.cqe_type()))
 }
 
 impl<T: Held> Poller<T> {
@@ -104,31 +98,23 @@ impl<T: Held> Poller<T> {
     }
 
     fn decode(&mut self, cqe: &Cqe, handle: Handle) -> Result<Step<T>> {
-        let unknown = || {
-            bad_cqe(
-                cqe,
-                format_args!("its handle {:#x} is of no QP here", handle.0),
-            )
-        };
+        let unknown = || bad_cqe(cqe, format_args!("its handle {:#x} is of no QP here", handle.0));
         match cqe.cqe_type() {
             cqe_type::CUT_OFF => Err(bad_cqe(cqe, format_args!("no resize is under way"))),
             cqe_type::SEND => {
-                let link = self
-                    .sends
-                    .find(handle.send_seat(), handle)
-                    .ok_or_else(unknown)?;
+                let link = self.sends.find(handle.send_seat(), handle).ok_or_else(unknown)?;
                 let step = decode_send(link, cqe);
                 if cqe.status() != 0 {
                     self.stop(handle, Evidence::Failure);
                 }
                 step
             }
-            cqe_type::RECEIVE_RC..=cqe_type::RECEIVE_RAW => self
-                .decode_receive(cqe, handle)
-                .unwrap_or_else(|| Err(unknown())),
-            cqe_type::TERMINAL => self
-                .decode_terminal(cqe, handle)
-                .unwrap_or_else(|| Err(unknown())),
+            cqe_type::RECEIVE_RC..=cqe_type::RECEIVE_RAW => {
+                self.decode_receive(cqe, handle).unwrap_or_else(|| Err(unknown()))
+            }
+            cqe_type::TERMINAL => {
+                self.decode_terminal(cqe, handle).unwrap_or_else(|| Err(unknown()))
+            }
             _ => Err(bad_cqe(cqe, format_args!("that type is unknown"))),
         }
     }
@@ -145,14 +131,13 @@ impl<T: Held> Poller<T> {
             self.stop(handle, Evidence::Failure);
         }
         Some(match retired {
-            None => Err(bad_cqe(
-                cqe,
-                format_args!("QP {qp} awaits no receive with tag {}", cqe.tag()),
-            )),
+            None => {
+                Err(bad_cqe(cqe, format_args!("QP {qp} awaits no receive with tag {}", cqe.tag())))
+            }
             Some(retired) if status == 0 => Ok(Step::last(Some(retired))),
-            Some(retired) => Ok(Step::last(Some(
-                retired.failed(Status::of_receive(status), status),
-            ))),
+            Some(retired) => {
+                Ok(Step::last(Some(retired.failed(Status::of_receive(status), status))))
+            }
         })
     }
 
@@ -166,10 +151,7 @@ impl<T: Held> Poller<T> {
         {
             // SAFETY: `before` has seen that many outstanding.
             let (retired, _) = unsafe { link.queue.retire_sends(count, link.qp_number) };
-            return Some(Ok(Step {
-                retired,
-                spent: false,
-            }));
+            return Some(Ok(Step { retired, spent: false }));
         }
         self.stop(handle, Evidence::Terminal);
         Some(Ok(Step::last(None)))
@@ -182,10 +164,7 @@ fn decode_send<T: Held>(link: &mut SendLink<T>, cqe: &Cqe) -> Result<Step<T>> {
     }
     let (status, qp) = (cqe.status(), link.qp_number);
     let count = match status {
-        0 => link
-            .queue
-            .before(cqe.send_index())
-            .filter(|&count| count > 0),
+        0 => link.queue.before(cqe.send_index()).filter(|&count| count > 0),
         _ => link.through_failure(cqe),
     };
     let Some(count) = count else {
@@ -199,14 +178,9 @@ fn decode_send<T: Held>(link: &mut SendLink<T>, cqe: &Cqe) -> Result<Step<T>> {
     if good == 0 {
         link.failed = true;
         let failed = link.queue.retire_oldest(qp);
-        return Ok(Step::last(
-            failed.map(|it| it.failed(Status::of_send(status), status)),
-        ));
+        return Ok(Step::last(failed.map(|it| it.failed(Status::of_send(status), status))));
     }
     // SAFETY: at least `count` are outstanding.
     let (retired, left) = unsafe { link.queue.retire_sends(good, qp) };
-    Ok(Step {
-        retired,
-        spent: left == 0 && status == 0,
-    })
+    Ok(Step { retired, spent: left == 0 && status == 0 })
 }

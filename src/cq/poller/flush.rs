@@ -43,13 +43,8 @@ impl<T: Held> Poller<T> {
     }
 
     pub(super) fn owner(&mut self, handle: Handle) -> Option<Weak<dyn Owner>> {
-        let sender = self
-            .sends
-            .find(handle.send_seat(), handle)
-            .map(|link| &link.owner);
-        sender
-            .or_else(|| Some(&self.receives.find(handle.recv_seat(), handle)?.owner))
-            .cloned()
+        let sender = self.sends.find(handle.send_seat(), handle).map(|link| &link.owner);
+        sender.or_else(|| Some(&self.receives.find(handle.recv_seat(), handle)?.owner)).cloned()
     }
 
     /// Has a QP stopped. The answer comes by mail, to both its CQs.
@@ -64,9 +59,7 @@ impl<T: Held> Poller<T> {
     /// Asks again where the kernel has refused. Returns whether any QP has stopped now.
     pub(super) fn retry_stops(&mut self) -> bool {
         let unstopped = std::mem::take(&mut self.unstopped);
-        unstopped
-            .iter()
-            .for_each(|&handle| self.stop(handle, Evidence::Failure));
+        unstopped.iter().for_each(|&handle| self.stop(handle, Evidence::Failure));
         self.unstopped.len() < unstopped.len()
     }
 
@@ -74,10 +67,8 @@ impl<T: Held> Poller<T> {
     fn note_stopped(&mut self, handle: Handle) {
         let sends = self.sends.find(handle.send_seat(), handle);
         self.overdue += sends.map_or(0, |link| u64::from(link.queue.outstanding()));
-        if let Some(Receives::Own(queue)) = self
-            .receives
-            .find(handle.recv_seat(), handle)
-            .map(|link| &mut link.queue)
+        if let Some(Receives::Own(queue)) =
+            self.receives.find(handle.recv_seat(), handle).map(|link| &mut link.queue)
         {
             self.overdue += u64::from(queue.outstanding());
         }
@@ -98,12 +89,7 @@ impl<T: Held> Poller<T> {
 
     /// Flushes the oldest request of a stopped QP. An SRQ's receives are not the QP's to flush.
     pub(super) fn flush_one(&mut self) -> Option<Retired<T>> {
-        let Self {
-            stopped,
-            sends,
-            receives,
-            ..
-        } = self;
+        let Self { stopped, sends, receives, .. } = self;
         let mut oldest_of = |handle: Handle| {
             let send = sends.find(handle.send_seat(), handle).and_then(|link| {
                 link.flushing = true;
@@ -118,11 +104,8 @@ impl<T: Held> Poller<T> {
                 queue.retire_oldest(link.qp_number)
             })
         };
-        let (at, retired) = stopped
-            .iter()
-            .enumerate()
-            .rev()
-            .find_map(|(at, qp)| Some((at, oldest_of(*qp)?)))?;
+        let (at, retired) =
+            stopped.iter().enumerate().rev().find_map(|(at, qp)| Some((at, oldest_of(*qp)?)))?;
         // The next call starts with this QP, and not with the empty ones that were passed over.
         stopped.rotate_left(at + 1);
         Some(retired.flushed())
@@ -161,10 +144,8 @@ impl<T: Held> Poller<T> {
         self.note_backlog();
         self.unstopped.retain(|other| *other != handle);
         self.stopped.retain(|other| *other != handle);
-        self.mailbox.set(
-            attention::FAILED,
-            !(self.unstopped.is_empty() && self.stopped.is_empty()),
-        );
+        self.mailbox
+            .set(attention::FAILED, !(self.unstopped.is_empty() && self.stopped.is_empty()));
         outstanding
     }
 }

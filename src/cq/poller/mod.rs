@@ -1,10 +1,7 @@
 //! The poller: the only consumer of a CQ's ring and of the shadow queues that complete on it.
 //!
 //! This file is the common case, a good CQE. The rest is out of line.
-#![expect(
-    unsafe_code,
-    reason = "its submodules retire from the shadow queue and switch rings"
-)]
+#![expect(unsafe_code, reason = "its submodules retire from the shadow queue and switch rings")]
 
 mod exceptions;
 mod flush;
@@ -52,11 +49,7 @@ impl<T: Held> Poller<T> {
         toggle_page: Option<TogglePage>,
         doorbells: Arc<DoorbellPage>,
     ) -> Self {
-        let attention = if doorbells.callback.is_some() {
-            attention::SOFTWARE
-        } else {
-            0
-        };
+        let attention = if doorbells.callback.is_some() { attention::SOFTWARE } else { 0 };
         Self {
             ring,
             sends: Table::default(),
@@ -95,15 +88,8 @@ impl<T: Held> Poller<T> {
 
     /// Asks for one event, at the next completion or the next solicited or failed one.
     pub fn arm(&mut self, solicited_only: bool) {
-        let kind = if solicited_only {
-            DoorbellType::ArmSolicited
-        } else {
-            DoorbellType::ArmAll
-        };
-        self.ring.tell(
-            kind,
-            self.toggle_page.as_ref().map_or(0, TogglePage::toggle),
-        );
+        let kind = if solicited_only { DoorbellType::ArmSolicited } else { DoorbellType::ArmAll };
+        self.ring.tell(kind, self.toggle_page.as_ref().map_or(0, TogglePage::toggle));
     }
 
     /// Whether [`poll_routinely`](Self::poll_routinely) may be used.
@@ -127,10 +113,7 @@ impl<T: Held> Poller<T> {
         let cqe = self.ring.peek()?;
         if cqe.is_good(cqe_type::SEND) {
             let handle = Handle(cqe.body[0]);
-            let link = self
-                .sends
-                .find(handle.send_seat(), handle)
-                .filter(|link| !link.flushing)?;
+            let link = self.sends.find(handle.send_seat(), handle).filter(|link| !link.flushing)?;
             let (request, spent) = link.queue.retire_sends_routinely(cqe.send_index())?;
             let qp_number = link.qp_number;
             // One CQE may stand for several completions. It stays until the last is out.
@@ -153,10 +136,7 @@ impl<T: Held> Poller<T> {
     #[inline(always)]
     fn take_receive(&mut self, cqe: &Cqe) -> Option<((u64, T), u32)> {
         let handle = Handle(cqe.body[1]);
-        let link = self
-            .receives
-            .find(handle.recv_seat(), handle)
-            .filter(|link| !link.flushing)?;
+        let link = self.receives.find(handle.recv_seat(), handle).filter(|link| !link.flushing)?;
         let taken = (link.queue.take(cqe.tag())?, link.qp_number);
         self.ring.advance();
         Some(taken)

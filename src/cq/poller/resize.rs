@@ -29,17 +29,13 @@ pub struct Backing {
 
 impl Backing {
     pub(crate) fn new(object: Object, ring: Pages) -> Self {
-        Self {
-            object,
-            rings: Mutex::new(vec![ring]),
-        }
+        Self { object, rings: Mutex::new(vec![ring]) }
     }
 }
 
 impl Drop for Backing {
     fn drop(&mut self) {
-        self.object
-            .destroy_before(std::mem::take(self.rings.get_mut()));
+        self.object.destroy_before(std::mem::take(self.rings.get_mut()));
     }
 }
 
@@ -73,22 +69,14 @@ impl<T: Held> Poller<T> {
         let mut rings = rings.lock();
         // Few sizes mean few rings to keep. Pages that the kernel does not pin cost nothing.
         let bytes = (size.entries as usize * size_of::<Cqe>()).next_power_of_two();
-        let spare = rings[..rings.len() - 1]
-            .iter()
-            .position(|ring| ring.bytes() >= bytes);
+        let spare = rings[..rings.len() - 1].iter().position(|ring| ring.bytes() >= bytes);
         let ring = match spare {
             Some(at) => rings.remove(at),
             None => Pages::new(VERB, bytes, None)?,
         };
-        let request = ResizeCqRequest {
-            ring: ring.address(),
-        };
+        let request = ResizeCqRequest { ring: ring.address() };
         // SAFETY: the backing keeps the ring until the CQ is destroyed.
-        let outcome = unsafe {
-            object
-                .uverbs()
-                .resize_cq(object.handle(), size.request, &request)
-        };
+        let outcome = unsafe { object.uverbs().resize_cq(object.handle(), size.request, &request) };
         match outcome {
             Ok(()) => rings.push(ring),
             Err(_) if spare.is_some() => rings.insert(0, ring),
@@ -133,10 +121,7 @@ impl<T: Held> Poller<T> {
     }
 
     pub(super) fn note_backlog(&self) {
-        self.mailbox.set(
-            attention::BACKLOG,
-            !self.carried.is_empty() || self.overdue > 0,
-        );
+        self.mailbox.set(attention::BACKLOG, !self.carried.is_empty() || self.overdue > 0);
     }
 
     pub(super) fn ends_resize(&self, cqe: &Cqe) -> bool {
@@ -155,8 +140,7 @@ impl<T: Held> Poller<T> {
         }
         // SAFETY: the backing keeps the new ring, and no reference leads into the old one.
         unsafe {
-            self.ring
-                .switch(new.start(), size, cut_off.cut_off_toggle());
+            self.ring.switch(new.start(), size, cut_off.cut_off_toggle());
             old.discard();
         }
     }

@@ -29,13 +29,7 @@ pub(super) struct Duties {
 impl Duties {
     pub fn new(owner: Arc<dyn Owner>, signal_when_full: bool, stalls: bool) -> Self {
         let stall_due = stalls.then_some(STALL_PERIOD);
-        Self {
-            owner,
-            open: false,
-            signal_when_full,
-            forced_signal: None,
-            stall_due,
-        }
+        Self { owner, open: false, signal_when_full, forced_signal: None, stall_due }
     }
 }
 
@@ -53,10 +47,7 @@ impl<T: Held> SendRing<T> {
             Ok(measured) => measured,
             Err(error) => return Err(Refused::new(error, held)),
         };
-        let with_signal = Head {
-            flags: head.flags | self.force_signal(head.flags),
-            ..*head
-        };
+        let with_signal = Head { flags: head.flags | self.force_signal(head.flags), ..*head };
         let mut wqe = [Slot::default(); MAX_WQE_SLOTS];
         // SAFETY: any WQE fits, and `admit` has taken credit.
         unsafe {
@@ -71,15 +62,11 @@ impl<T: Held> SendRing<T> {
         if !self.duties.open {
             self.open()?;
         }
-        let measured = self
-            .measure(&head.operation, payload)
-            .map_err(|fault| fault.in_verb(VERB))?;
+        let measured =
+            self.measure(&head.operation, payload).map_err(|fault| fault.in_verb(VERB))?;
         let (position, room) = (self.shadow.position(), self.shadow.room());
         if room == 0 {
-            return Err(Error::QueueFull {
-                verb: VERB,
-                depth: self.shadow.depth(),
-            });
+            return Err(Error::QueueFull { verb: VERB, depth: self.shadow.depth() });
         }
         let mut credit = (room - u32::from(self.duties.signal_when_full)).max(1);
         if let Some(due) = &mut self.duties.stall_due {
@@ -101,8 +88,7 @@ impl<T: Held> SendRing<T> {
         self.duties.open = true;
         if self.duties.stall_due.is_none() {
             let last_place = self.duties.signal_when_full.into();
-            self.shadow
-                .set_window(self.shadow.depth().saturating_sub(last_place));
+            self.shadow.set_window(self.shadow.depth().saturating_sub(last_place));
         }
         Ok(())
     }
@@ -114,14 +100,7 @@ impl<T: Held> SendRing<T> {
 
     /// The flag that the next request needs if it would fill the queue with no CQE to come.
     fn force_signal(&mut self, flags: u8) -> u8 {
-        let (
-            Duties {
-                signal_when_full,
-                forced_signal,
-                ..
-            },
-            shadow,
-        ) = (&self.duties, &self.shadow);
+        let (Duties { signal_when_full, forced_signal, .. }, shadow) = (&self.duties, &self.shadow);
         let is_signaled = |flags: u8| flags & wqe_flag::SIGNAL != 0;
         let mut outstanding = (1..shadow.depth()).map(|age| shadow.position().wrapping_sub(age));
         let stuck = *signal_when_full
@@ -138,12 +117,8 @@ impl<T: Held> SendRing<T> {
 
     /// The `count`th slot of the WQE at `index`, across the ring's end if need be.
     fn slot_of(&self, index: u32, count: u32) -> *mut Slot {
-        let (slot, slots) = (
-            self.shape.slot(index) + count,
-            self.shape.slot(self.entries),
-        );
-        self.ring
-            .wrapping_add(if slot < slots { slot } else { slot - slots } as usize)
+        let (slot, slots) = (self.shape.slot(index) + count, self.shape.slot(self.entries));
+        self.ring.wrapping_add(if slot < slots { slot } else { slot - slots } as usize)
     }
 
     /// Copies a WQE to the cursor, and moves that on.
@@ -206,9 +181,7 @@ impl<T: Held> SendRing<T> {
         self.cursor = mark.cursor;
         // The credit may include the last place, whose request must be looked at for a signal.
         self.shadow.take_credit(0);
-        self.duties
-            .forced_signal
-            .take_if(|at| at.wrapping_sub(mark.position) < staged);
+        self.duties.forced_signal.take_if(|at| at.wrapping_sub(mark.position) < staged);
         // The mark may be from before the first PSN was known.
         if !mark.was_open {
             self.close();

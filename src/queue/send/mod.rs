@@ -37,11 +37,7 @@ impl Head {
     /// A copy made field by field, which the compiler can put off until it is needed.
     #[inline(always)]
     pub fn copy(&self) -> Self {
-        Self {
-            id: self.id,
-            operation: self.operation,
-            flags: self.flags,
-        }
+        Self { id: self.id, operation: self.operation, flags: self.flags }
     }
 }
 
@@ -88,21 +84,13 @@ impl Shape {
     /// The slot at which the entry with this index starts.
     #[inline(always)]
     fn slot(self, index: u32) -> u32 {
-        if self.contains(Self::VARIABLE) {
-            index
-        } else {
-            index * STATIC_SLOTS
-        }
+        if self.contains(Self::VARIABLE) { index } else { index * STATIC_SLOTS }
     }
 
     /// How far a WQE of so many slots moves the index.
     #[inline(always)]
     fn stride(self, slots: u32) -> u32 {
-        if self.contains(Self::VARIABLE) {
-            slots
-        } else {
-            1
-        }
+        if self.contains(Self::VARIABLE) { slots } else { 1 }
     }
 }
 
@@ -165,10 +153,7 @@ impl<T: Held> SendRing<T> {
         };
         shape.set(Shape::VARIABLE, size.mode == WqeMode::Variable);
         Self {
-            cursor: Cursor {
-                doorbell: DoorbellType::Send.key(parts.qp_id),
-                psn: 0,
-            },
+            cursor: Cursor { doorbell: DoorbellType::Send.key(parts.qp_id), psn: 0 },
             shadow: parts.shadow,
             ring,
             entries: size.entries,
@@ -177,10 +162,7 @@ impl<T: Held> SendRing<T> {
             msn_mask,
             mtu_shift: 0,
             max_message: 0,
-            limits: PayloadLimits {
-                sges: size.sges,
-                inline_bytes: size.inline_bytes,
-            },
+            limits: PayloadLimits { sges: size.sges, inline_bytes: size.inline_bytes },
             atomics: parts.atomics,
             doorbell: parts.doorbell,
             pusher: parts.pusher.map(Box::new),
@@ -268,12 +250,7 @@ impl<T: Held> SendRing<T> {
         self.cursor.doorbell = cursor.doorbell + u64::from(stride);
         // SAFETY: there is credit, and the ring holds the shadow's depth of the largest WQEs.
         unsafe {
-            self.build(
-                self.ring.add(shape.slot(cursor.index()) as usize),
-                head,
-                measured,
-                payload,
-            );
+            self.build(self.ring.add(shape.slot(cursor.index()) as usize), head, measured, payload);
             self.enter(shape, cursor, head, measured.length, held);
         }
         Ok(())
@@ -295,25 +272,16 @@ impl<T: Held> SendRing<T> {
             length = ATOMIC_BYTES.into();
         }
         Fault::unless_at_most("the length", length, self.max_message)?;
-        Ok(Measured {
-            slots: HEADER_SLOTS + slots,
-            length: length as u32,
-        })
+        Ok(Measured { slots: HEADER_SLOTS + slots, length: length as u32 })
     }
 
     #[inline(always)]
     fn check_atomic(&self, sges: u32, length: u64) -> Result<(), Fault> {
-        let beyond = |attribute, value, limit| {
-            Err(Fault::Limit {
-                attribute,
-                value,
-                limit,
-            })
-        };
+        let beyond = |attribute, value, limit| Err(Fault::Limit { attribute, value, limit });
         match () {
-            () if !self.atomics => Err(Fault::Invalid(
-                "this adapter, or its PCIe slot, has no atomics",
-            )),
+            () if !self.atomics => {
+                Err(Fault::Invalid("this adapter, or its PCIe slot, has no atomics"))
+            }
             () if sges != 1 => beyond("an atomic's number of SGEs", sges.into(), 1),
             () if length < ATOMIC_BYTES.into() => {
                 beyond("an atomic's length", length, ATOMIC_BYTES)
@@ -350,41 +318,22 @@ impl<T: Held> SendRing<T> {
     /// Enters the WQE that starts `at` in the shadow queue and the table. There must be credit.
     #[inline(always)]
     unsafe fn enter(&mut self, shape: Shape, at: Cursor, head: Head, length: u32, held: T) {
-        let Head {
-            id,
-            operation: Operation {
-                wqe_type, opcode, ..
-            },
-            flags,
-        } = head;
+        let Head { id, operation: Operation { wqe_type, opcode, .. }, flags } = head;
         let (index, sequence) = (at.index(), self.shadow.position());
         // SAFETY: there is credit, and the index or the mask keeps an entry inside the table.
         unsafe {
-            self.shadow.push(
-                Record {
-                    id,
-                    length,
-                    start: index as u16,
-                    opcode,
-                    flags,
-                },
-                held,
-            );
+            self.shadow.push(Record { id, length, start: index as u16, opcode, flags }, held);
             let (psns, slot) = (Psns::new(at.psn, length, self.mtu_shift), shape.slot(index));
             self.cursor.psn = psns.next;
             if shape.contains(Shape::MSN) {
-                self.table
-                    .add((sequence & self.msn_mask) as usize)
-                    .write(psns.msn_entry(slot));
+                self.table.add((sequence & self.msn_mask) as usize).write(psns.msn_entry(slot));
             } else if shape.contains(Shape::LONG_PSN) {
                 self.table
                     .cast::<[u64; 2]>()
                     .add(index as usize)
                     .write(psns.long_entry(wqe_type, slot));
             } else if shape.contains(Shape::SHORT_PSN) {
-                self.table
-                    .add(index as usize)
-                    .write(psns.short_entry(wqe_type));
+                self.table.add(index as usize).write(psns.short_entry(wqe_type));
             }
         }
     }
@@ -392,11 +341,7 @@ impl<T: Held> SendRing<T> {
     /// Hands the staged requests to the device. There must be some.
     #[inline(always)]
     pub fn commit(&mut self) {
-        if self.wants_push {
-            self.commit_by_push()
-        } else {
-            self.commit_by_doorbell()
-        }
+        if self.wants_push { self.commit_by_push() } else { self.commit_by_doorbell() }
     }
 
     /// The same, for a caller that knows that none of them is inline.
@@ -411,11 +356,7 @@ impl<T: Held> SendRing<T> {
 
     #[inline(always)]
     pub fn mark(&self) -> Mark {
-        Mark {
-            cursor: self.cursor,
-            position: self.shadow.position(),
-            was_open: self.duties.open,
-        }
+        Mark { cursor: self.cursor, position: self.shadow.position(), was_open: self.duties.open }
     }
 
     #[inline(always)]

@@ -15,18 +15,12 @@ use traffic::{Connection, Supplies};
 const HEAP_SLACK: isize = 64 << 10;
 
 fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |text| {
-        text.parse().expect("the setting is a number")
-    })
+    std::env::var(name).map_or(default, |text| text.parse().expect("the setting is a number"))
 }
 
 fn soak(profile: Profile, loss: f64, seed: u64, requests: u64) {
     println!("seed {seed}");
-    let adapter = Adapter::builder(profile)
-        .loss(loss)
-        .seed(seed)
-        .build()
-        .unwrap();
+    let adapter = Adapter::builder(profile).loss(loss).seed(seed).build().unwrap();
     on_adapter(adapter, |plain| {
         let rig = spy::rig(&plain.adapter);
         let mut supplies = Supplies::new(&rig, Rng::with_seed(seed));
@@ -39,12 +33,7 @@ fn soak(profile: Profile, loss: f64, seed: u64, requests: u64) {
             assert!(growth < HEAP_SLACK, "the heap has grown by {growth} bytes");
             assert_eq!(rig.controls().live_objects(), objects);
         }
-        let Supplies {
-            requests,
-            failures,
-            resets,
-            ..
-        } = supplies;
+        let Supplies { requests, failures, resets, .. } = supplies;
         assert!(failures > 0 && resets > 0);
         println!(
             "{profile}: {requests} requests on {connections} connections, {failures} failures, \
@@ -62,10 +51,8 @@ fn rings_and_poller_agree_with_the_model_for_many_seeds() {
 
 #[test]
 fn under_loss_errors_and_resets_each_request_ends_once_and_memory_stays_flat() {
-    let (seed, requests) = (
-        setting("BNXT_RE_SOAK_SEED", 0),
-        setting("BNXT_RE_SOAK_REQUESTS", 50_000),
-    );
+    let (seed, requests) =
+        (setting("BNXT_RE_SOAK_SEED", 0), setting("BNXT_RE_SOAK_REQUESTS", 50_000));
     std::thread::scope(|scope| {
         for (seed, &profile) in (seed..).zip(Profile::ALL) {
             scope.spawn(move || soak(profile, 0.002, seed, requests));

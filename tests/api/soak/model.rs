@@ -45,36 +45,20 @@ impl Model {
         let mut sent = self.sends.pop_front().expect("a send is outstanding");
         while sent.id != completion.id() {
             let may_be_silent = sent.may_be_silent() && !self.sends_have_failed;
-            assert!(
-                may_be_silent,
-                "{completion:?} came before request {}",
-                sent.id
-            );
+            assert!(may_be_silent, "{completion:?} came before request {}", sent.id);
             sent = self.sends.pop_front().expect("it completes only once");
         }
-        assert_eq!(
-            (completion.opcode(), completion.is_signaled()),
-            (sent.opcode, sent.signaled)
-        );
+        assert_eq!((completion.opcode(), completion.is_signaled()), (sent.opcode, sent.signaled));
         assert_eq!(completion.buffer().is_some(), sent.has_buffer);
         if completion.status() != Status::Success {
             assert!(self.doomed, "{completion:?} has no cause");
             let is_first = !std::mem::replace(&mut self.sends_have_failed, true);
-            return assert!(
-                is_first || completion.status() == Status::Flushed,
-                "{completion:?}"
-            );
+            return assert!(is_first || completion.status() == Status::Flushed, "{completion:?}");
         }
-        assert!(
-            !self.sends_have_failed && !sent.may_be_silent(),
-            "{completion:?}"
-        );
+        assert!(!self.sends_have_failed && !sent.may_be_silent(), "{completion:?}");
         let bytes = sent.bytes.expect("it had a good key");
         assert_eq!(completion.byte_len() as usize, bytes.len());
-        assert!(
-            !sent.has_buffer || data(completion) == bytes,
-            "{completion:?} has wrong data"
-        );
+        assert!(!sent.has_buffer || data(completion) == bytes, "{completion:?} has wrong data");
     }
 
     pub fn note_receive(&mut self, completion: &Completion) {
@@ -84,21 +68,13 @@ impl Model {
         }
         let message = self.messages.pop_front().expect("a message was sent");
         assert_eq!(completion.immediate(), message.immediate);
-        assert!(
-            data(completion) == message.bytes,
-            "{completion:?} has wrong data"
-        );
+        assert!(data(completion) == message.bytes, "{completion:?} has wrong data");
     }
 
     /// Starts again after a reset, which must have returned every send.
     pub fn restart(&mut self, window: Vec<u8>, counter: u64) {
         assert!(self.sends.is_empty(), "a send has not come back");
         let receives = std::mem::take(&mut self.receives);
-        *self = Self {
-            receives,
-            window,
-            counter,
-            ..Self::default()
-        };
+        *self = Self { receives, window, counter, ..Self::default() };
     }
 }

@@ -96,9 +96,7 @@ impl<'a> Connection<'a> {
         let (limits, random) = (rig.context.limits(), &mut supplies.random);
         let [send_depth, recv_depth] =
             [(); 2].map(|()| (random.u32(..=DEEPEST) >> random.u8(..4)).max(1));
-        let srq = random
-            .bool()
-            .then(|| rig.pd.create_srq(recv_depth, 1).unwrap());
+        let srq = random.bool().then(|| rig.pd.create_srq(recv_depth, 1).unwrap());
         let near = QpConfig::new(&supplies.send_cq).depths(send_depth, 0);
         let near = near
             .sges(random.u32(2..=limits.sges), 0)
@@ -120,8 +118,7 @@ impl<'a> Connection<'a> {
 
     pub fn live_and_close(mut self) {
         for _ in 0..self.supplies.random.u8(1..6) {
-            self.model
-                .restart(contents(&self.supplies.window), self.supplies.count());
+            self.model.restart(contents(&self.supplies.window), self.supplies.count());
             // Half of them start just before the PSNs wrap.
             let back =
                 self.supplies.random.u32(..1 << 24) >> (16 * u8::from(self.supplies.one_in(2)));
@@ -130,9 +127,7 @@ impl<'a> Connection<'a> {
             self.end_somehow();
             self.reset();
         }
-        let Supplies {
-            send_cq, recv_cq, ..
-        } = &mut *self.supplies;
+        let Supplies { send_cq, recv_cq, .. } = &mut *self.supplies;
         assert!(self.near.close([send_cq]).unwrap().is_empty());
         assert!(self.far.close([recv_cq]).unwrap().is_empty());
         for left in self.srq.into_iter().flat_map(|srq| srq.close().unwrap()) {
@@ -140,22 +135,13 @@ impl<'a> Connection<'a> {
             self.supplies.take_back(left.into_buffer());
         }
         assert!(self.model.sends.is_empty() && self.model.receives.is_empty());
-        assert_eq!(
-            self.supplies.buffers.len(),
-            BUFFERS,
-            "a buffer has not come back"
-        );
+        assert_eq!(self.supplies.buffers.len(), BUFFERS, "a buffer has not come back");
     }
 
     fn step(&mut self) {
         match self.supplies.random.u32(..1000) {
             0 if MODERN.contains(&self.rig.adapter.profile()) => {
-                let Supplies {
-                    send_cq,
-                    recv_cq,
-                    random,
-                    ..
-                } = &mut *self.supplies;
+                let Supplies { send_cq, recv_cq, random, .. } = &mut *self.supplies;
                 let cq = if random.bool() { send_cq } else { recv_cq };
                 cq.resize(random.u32(CQ_DEPTH..2 * CQ_DEPTH)).unwrap();
             }
@@ -200,10 +186,7 @@ impl<'a> Connection<'a> {
         self.post_anything();
         self.signal_odds = odds;
         self.wait_until(|it| it.model.sends.is_empty() && it.model.messages.is_empty());
-        assert!(
-            contents(&self.supplies.window) == self.model.window,
-            "the window is wrong"
-        );
+        assert!(contents(&self.supplies.window) == self.model.window, "the window is wrong");
         assert_eq!(self.supplies.count(), self.model.counter);
     }
 
@@ -211,16 +194,11 @@ impl<'a> Connection<'a> {
         self.model.doomed = true;
         // A reset in mid-message gives no CQE for the SRQ's receive, but a failure does.
         if self.srq.is_some() {
-            self.far
-                .modify(&QpAttributes::new().state(QpState::Error))
-                .unwrap();
+            self.far.modify(&QpAttributes::new().state(QpState::Error)).unwrap();
         }
         let sends = self.near.reset([&mut self.supplies.send_cq]).unwrap();
         let receives = self.far.reset([&mut self.supplies.recv_cq]).unwrap();
-        sends
-            .into_iter()
-            .chain(receives)
-            .for_each(|it| self.note(it));
+        sends.into_iter().chain(receives).for_each(|it| self.note(it));
         assert!(self.srq.is_some() || self.model.receives.is_empty());
         // What is still in the model must have retired in silence.
         self.model.sends.retain(|sent| !sent.may_be_silent());
@@ -252,11 +230,7 @@ impl<'a> Connection<'a> {
             }
             polled.into_iter().flatten().for_each(|it| self.note(it));
         }
-        for _ in 0..self
-            .srq
-            .as_ref()
-            .map_or(self.far.recv.room(), SharedRecvQueue::room)
-        {
+        for _ in 0..self.srq.as_ref().map_or(self.far.recv.room(), SharedRecvQueue::room) {
             let (id, buffer) = (self.supplies.receives, self.supplies.buffers.pop().unwrap());
             match &self.srq {
                 Some(srq) => srq.post(id, buffer).unwrap(),
@@ -271,11 +245,7 @@ impl<'a> Connection<'a> {
         let started = Instant::now();
         self.resume();
         while !is_over(self) {
-            assert!(
-                started.elapsed() < PATIENCE,
-                "{} sends are stuck",
-                self.model.sends.len()
-            );
+            assert!(started.elapsed() < PATIENCE, "{} sends are stuck", self.model.sends.len());
             self.poll(CQ_DEPTH as usize);
         }
     }
@@ -287,20 +257,12 @@ impl<'a> Connection<'a> {
     }
 
     fn abort_a_batch(&mut self) {
-        let (count, place) = (
-            self.supplies.random.u32(..=self.near.send.room()),
-            self.supplies.window.remote(),
-        );
+        let (count, place) =
+            (self.supplies.random.u32(..=self.near.send.room()), self.supplies.window.remote());
         let mut batch = self.near.send.batch();
-        (0..count).for_each(|_| {
-            batch
-                .add(Request::write(self.supplies.lend(b"never"), place))
-                .unwrap()
-        });
-        batch
-            .abort()
-            .into_iter()
-            .for_each(|chain| self.supplies.take_back(Some(chain)));
+        (0..count)
+            .for_each(|_| batch.add(Request::write(self.supplies.lend(b"never"), place)).unwrap());
+        batch.abort().into_iter().for_each(|chain| self.supplies.take_back(Some(chain)));
     }
 
     fn post_anything(&mut self) {
@@ -344,15 +306,9 @@ impl<'a> Connection<'a> {
     }
 
     fn send_or_write(&mut self, data: impl Data, has_buffer: bool, bytes: Vec<u8>, offset: usize) {
-        let immediate = self
-            .supplies
-            .one_in(3)
-            .then(|| self.supplies.random.u32(..));
+        let immediate = self.supplies.one_in(3).then(|| self.supplies.random.u32(..));
         if self.supplies.one_in(2) {
-            self.model.messages.push_back(Message {
-                bytes: bytes.clone(),
-                immediate,
-            });
+            self.model.messages.push_back(Message { bytes: bytes.clone(), immediate });
             let request = match immediate {
                 Some(number) => Request::send_with_immediate(data, number),
                 None => Request::send(data),
@@ -361,10 +317,7 @@ impl<'a> Connection<'a> {
         }
         let place = self.supplies.window.remote().offset(offset as u64);
         self.model.window[offset..][..bytes.len()].copy_from_slice(&bytes);
-        self.model.messages.extend(immediate.map(|_| Message {
-            bytes: vec![],
-            immediate,
-        }));
+        self.model.messages.extend(immediate.map(|_| Message { bytes: vec![], immediate }));
         let request = match immediate {
             Some(number) => Request::write_with_immediate(data, place, number),
             None => Request::write(data, place),
@@ -380,23 +333,10 @@ impl<'a> Connection<'a> {
         has_buffer: bool,
         bytes: Option<Vec<u8>>,
     ) {
-        let (id, signaled) = (
-            self.supplies.requests,
-            self.supplies.one_in(self.signal_odds),
-        );
-        let request = if signaled {
-            request
-        } else {
-            request.unsignaled()
-        };
+        let (id, signaled) = (self.supplies.requests, self.supplies.one_in(self.signal_odds));
+        let request = if signaled { request } else { request.unsignaled() };
         post(&mut self.near.send, request.id(id), self.supplies.one_in(4));
-        self.model.sends.push_back(Sent {
-            id,
-            opcode,
-            signaled,
-            has_buffer,
-            bytes,
-        });
+        self.model.sends.push_back(Sent { id, opcode, signaled, has_buffer, bytes });
         self.supplies.requests += 1;
     }
 }

@@ -18,10 +18,7 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const QKEY: u32 = 0x1111;
 pub const GRH: usize = Completion::GRH_BYTES;
 /// A place whose key belongs to no region.
-pub const NOWHERE: Remote = Remote {
-    address: 0x1000,
-    rkey: 0,
-};
+pub const NOWHERE: Remote = Remote { address: 0x1000, rkey: 0 };
 /// The profiles whose kernel can resize CQs, and has dma-bufs and the driver's own methods.
 pub const MODERN: &[Profile] = &[Profile::P4, Profile::P5, Profile::P7, Profile::P7Linux2026];
 const CQ_DEPTH: u32 = 1024;
@@ -46,11 +43,7 @@ pub fn on(profiles: &[Profile], test: impl Fn(&Rig)) {
 pub fn on_adapter(adapter: Adapter, test: impl FnOnce(&Rig)) {
     on_adapter_leaking(&adapter, test);
     assert_eq!(adapter.controls().live_objects(), 0, "objects are left");
-    assert_eq!(
-        adapter.controls().live_mappings().unwrap(),
-        0,
-        "pages are left"
-    );
+    assert_eq!(adapter.controls().live_mappings().unwrap(), 0, "pages are left");
 }
 
 /// For a test that leaks on purpose.
@@ -68,11 +61,7 @@ pub struct End<K = Rc> {
 
 impl Rig {
     pub fn new(adapter: &Adapter, context: Context) -> Self {
-        Self {
-            adapter: adapter.clone(),
-            pd: context.alloc_pd().unwrap(),
-            context,
-        }
+        Self { adapter: adapter.clone(), pd: context.alloc_pd().unwrap(), context }
     }
 
     pub fn controls(&self) -> Controls<'_> {
@@ -98,10 +87,7 @@ impl Rig {
         cq: CompletionQueue,
         shape: impl Fn(QpConfig) -> QpConfig,
     ) -> End<K> {
-        End {
-            qp: self.qp(&cq, shape),
-            cq,
-        }
+        End { qp: self.qp(&cq, shape), cq }
     }
 
     pub fn end<K: Transport>(&self, shape: impl Fn(QpConfig) -> QpConfig) -> End<K> {
@@ -132,9 +118,7 @@ impl Rig {
 
     /// The way to the adapter's own port.
     pub fn address_handle(&self) -> AddressHandle {
-        let route = self
-            .context
-            .route_to(self.context.routable_gid().unwrap().gid);
+        let route = self.context.route_to(self.context.routable_gid().unwrap().gid);
         self.pd.create_ah(&route.unwrap()).unwrap()
     }
 
@@ -150,11 +134,7 @@ impl Rig {
 
     /// A chain of buffers that holds `bytes`, `each` to a buffer.
     pub fn chain(&self, bytes: &[u8], each: usize) -> Buffer {
-        bytes
-            .chunks(each)
-            .map(|part| self.buffer(part))
-            .reduce(Buffer::chain)
-            .unwrap()
+        bytes.chunks(each).map(|part| self.buffer(part)).reduce(Buffer::chain).unwrap()
     }
 
     pub fn window(&self, length: usize) -> ExposedMemory {
@@ -199,9 +179,7 @@ impl<K: Transport> End<K> {
     }
 
     pub fn fail(&self) {
-        self.qp
-            .modify(&QpAttributes::new().state(QpState::Error))
-            .unwrap();
+        self.qp.modify(&QpAttributes::new().state(QpState::Error)).unwrap();
     }
 
     /// Posts a receive of 256 bytes for each id.
@@ -231,26 +209,16 @@ pub fn reconnect(one: &mut End, other: &mut End) {
 /// Connects with small packets and short timers, for tests that lose packets.
 pub fn connect_impatiently(one: &QueuePair<Rc>, other: &QueuePair<Rc>, psn: u32, rnr_retries: u8) {
     let context = one.pd().context();
-    let route = context
-        .route_to(context.routable_gid().unwrap().gid)
-        .unwrap();
+    let route = context.route_to(context.routable_gid().unwrap().gid).unwrap();
     for (qp, peer) in [(one, other), (other, one)] {
-        let receiving = QpAttributes::new()
-            .state(QpState::ReadyToReceive)
-            .route(&route)
-            .mtu(Mtu::Bytes256);
-        let receiving = receiving
-            .peer_qp(peer.number())
-            .recv_psn(psn)
-            .incoming_reads(8)
-            .rnr_timer(1);
+        let receiving =
+            QpAttributes::new().state(QpState::ReadyToReceive).route(&route).mtu(Mtu::Bytes256);
+        let receiving =
+            receiving.peer_qp(peer.number()).recv_psn(psn).incoming_reads(8).rnr_timer(1);
         qp.modify(&receiving).unwrap();
-        let sending = QpAttributes::new()
-            .state(QpState::ReadyToSend)
-            .send_psn(psn)
-            .outgoing_reads(8);
-        qp.modify(&sending.timeout(5).retries(7).rnr_retries(rnr_retries))
-            .unwrap();
+        let sending =
+            QpAttributes::new().state(QpState::ReadyToSend).send_psn(psn).outgoing_reads(8);
+        qp.modify(&sending.timeout(5).retries(7).rnr_retries(rnr_retries)).unwrap();
     }
 }
 
@@ -266,10 +234,7 @@ pub fn drain(cq: &mut CompletionQueue) -> Vec<Completion> {
 }
 
 pub fn outcomes(completions: &[Completion]) -> Vec<(u64, Status)> {
-    completions
-        .iter()
-        .map(|it| (it.id(), it.status()))
-        .collect()
+    completions.iter().map(|it| (it.id(), it.status())).collect()
 }
 
 /// Each of `ids`, with `status`.
@@ -281,10 +246,7 @@ pub fn all(ids: impl IntoIterator<Item = u64>, status: Status) -> Vec<(u64, Stat
 #[track_caller]
 pub fn data(completion: &Completion) -> Vec<u8> {
     let segments = completion.buffer().expect("it has a buffer").segments();
-    segments
-        .map(|buffer| &buffer[..])
-        .collect::<Vec<_>>()
-        .concat()
+    segments.map(|buffer| &buffer[..]).collect::<Vec<_>>().concat()
 }
 
 pub fn contents(window: &ExposedMemory) -> Vec<u8> {
@@ -303,13 +265,8 @@ pub fn pattern(seed: u64, length: usize) -> Vec<u8> {
 /// Asserts that a call has failed, with each of `words` in its message, and returns the error.
 #[track_caller]
 pub fn refused<T, E: Display>(outcome: Result<T, E>, words: &[&str]) -> E {
-    let Err(error) = outcome else {
-        panic!("it succeeded, and should have said {words:?}")
-    };
+    let Err(error) = outcome else { panic!("it succeeded, and should have said {words:?}") };
     let message = error.to_string();
-    assert!(
-        words.iter().all(|word| message.contains(word)),
-        "{message:?} lacks some of {words:?}"
-    );
+    assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks some of {words:?}");
     error
 }

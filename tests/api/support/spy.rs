@@ -35,9 +35,7 @@ pub fn commands() -> u64 {
 }
 
 pub fn rig(adapter: &Adapter) -> Rig {
-    let device = Device::list_on(Arc::new(Spy(adapter.host())))
-        .unwrap()
-        .remove(0);
+    let device = Device::list_on(Arc::new(Spy(adapter.host()))).unwrap().remove(0);
     Rig::new(adapter, device.open().unwrap())
 }
 

@@ -21,8 +21,7 @@ impl Cqe {
     }
 
     fn with_index(self, handle: u64, index: u16) -> Self {
-        self.with(0, handle.to_le_bytes())
-            .with(8, index.to_le_bytes())
+        self.with(0, handle.to_le_bytes()).with(8, index.to_le_bytes())
     }
 
     pub fn send(handle: u64, index: u16) -> Self {
@@ -59,9 +58,7 @@ impl Cqe {
 
 /// The little-endian number in the `length` bytes at `offset`.
 pub fn number(bytes: &[u8], offset: usize, length: usize) -> u64 {
-    bytes[offset..][..length]
-        .iter()
-        .rfold(0, |high, &byte| high << 8 | u64::from(byte))
+    bytes[offset..][..length].iter().rfold(0, |high, &byte| high << 8 | u64::from(byte))
 }
 
 /// The send WQEs that the NIC has fetched since the last look.

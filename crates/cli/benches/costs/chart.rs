@@ -45,10 +45,7 @@ fn bars(times: &[Times]) -> impl Iterator<Item = (usize, usize, f64)> {
 }
 
 pub fn draw(panels: &[(Profile, Vec<Times>)]) -> String {
-    let (width, height) = (
-        MARGIN + LABELS + panels.len() * PANEL,
-        TOP + ROWS.len() * GROUP,
-    );
+    let (width, height) = (MARGIN + LABELS + panels.len() * PANEL, TOP + ROWS.len() * GROUP);
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{height}' \
          font-family='sans-serif' font-size='11'>\n<rect width='100%' height='100%' fill='white'/>\n"
@@ -71,13 +68,7 @@ pub fn draw(panels: &[(Profile, Vec<Times>)]) -> String {
         svg += &text(x, TOP - BAR * 3 / 2, profile.name());
         for (row, side, time) in bars(times) {
             let length = (time / longest * LONGEST_BAR as f64).round() as usize;
-            svg += &bar(
-                x,
-                TOP + row * GROUP + side * BAR,
-                length,
-                side,
-                &format!("{time:.1}"),
-            );
+            svg += &bar(x, TOP + row * GROUP + side * BAR, length, side, &format!("{time:.1}"));
         }
     }
     svg + "</svg>\n"

@@ -54,45 +54,21 @@ fn ratio(of: Option<f64>, to: Option<f64>) -> Option<f64> {
 
 fn time_table(profile: Profile, times: &[Times]) -> String {
     let title = format!("{profile}, ns each");
-    let heads = [
-        &[&*title][..],
-        &SIDES,
-        &["stock/C", "raw/bare", "safe/raw", "safe/C"],
-    ]
-    .concat();
-    let rows = times
-        .iter()
-        .map(|&(name, times @ [stock, ours, raw, safe, bare])| {
-            let ratios = [
-                ratio(stock, ours),
-                ratio(raw, bare),
-                ratio(safe, raw),
-                ratio(safe, ours),
-            ];
-            (name, [&times[..], &ratios].concat())
-        });
+    let heads = [&[&*title][..], &SIDES, &["stock/C", "raw/bare", "safe/raw", "safe/C"]].concat();
+    let rows = times.iter().map(|&(name, times @ [stock, ours, raw, safe, bare])| {
+        let ratios = [ratio(stock, ours), ratio(raw, bare), ratio(safe, raw), ratio(safe, ours)];
+        (name, [&times[..], &ratios].concat())
+    });
     page::table(&heads, 2, rows)
 }
 
 fn memory_table(c: &CSide) -> String {
     let rows = ["qp_depth_16", "qp_depth_256", "qp_depth_1024"].map(|row| {
         let sizes = PROFILES.map(|profile| measure_c(c, profile, row, 1));
-        (
-            row,
-            sizes
-                .map(|[stock, ours]| [stock, ours, ratio(ours, stock)])
-                .concat(),
-        )
+        (row, sizes.map(|[stock, ours]| [stock, ours, ratio(ours, stock)]).concat())
     });
-    let heads = [
-        "KiB a QP",
-        "p5 stock",
-        "p5 ours",
-        "ours/stock",
-        "p7 stock",
-        "p7 ours",
-        "ours/stock",
-    ];
+    let heads =
+        ["KiB a QP", "p5 stock", "p5 ours", "ours/stock", "p7 stock", "p7 ours", "ours/stock"];
     page::table(&heads, 2, rows)
 }
 
@@ -120,10 +96,6 @@ fn main() {
     });
     page::show("memory", &memory_table(&c));
     if page::is_recording() {
-        fs::write(
-            format!("{}/performance.svg", page::DOCS),
-            chart::draw(&panels),
-        )
-        .unwrap();
+        fs::write(format!("{}/performance.svg", page::DOCS), chart::draw(&panels)).unwrap();
     }
 }

@@ -20,15 +20,8 @@ const SLACK: f64 = 0.05;
 /// The counts are recorded for this processor.
 const ARCHITECTURE: &str = "x86_64";
 const PART: &str = "instructions";
-const HEADS: [&str; 7] = [
-    "instructions each",
-    "p5 our C",
-    "p5 raw",
-    "p5 safe",
-    "p7 our C",
-    "p7 raw",
-    "p7 safe",
-];
+const HEADS: [&str; 7] =
+    ["instructions each", "p5 our C", "p5 raw", "p5 safe", "p7 our C", "p7 raw", "p7 safe"];
 const LAYERS: [Layer; 2] = [Layer::Raw, Layer::Safe];
 /// Rows whose round is one call.
 const GROWTH: [&str; 6] = [
@@ -54,9 +47,7 @@ type Counts = Vec<(&'static str, Vec<Option<f64>>)>;
 
 /// What threads run depends on how they meet.
 fn rows() -> impl Iterator<Item = &'static str> {
-    sides::rows()
-        .filter(|row| *row != "two_threads")
-        .chain(GROWTH)
+    sides::rows().filter(|row| *row != "two_threads").chain(GROWTH)
 }
 
 fn run_rust_rows(profile: Profile) {
@@ -93,17 +84,12 @@ fn count() -> Counts {
     let mut counts: Counts = rows().map(|row| (row, Vec::new())).collect();
     for profile in PROFILES {
         let setup = Provider::OursOn65.on(profile.name());
-        c.run(setup, &format!("{CALLGRIND} ./data_path {ROUNDS} {names}"))
-            .success();
+        c.run(setup, &format!("{CALLGRIND} ./data_path {ROUNDS} {names}")).success();
         collect(&c, &mut counts, 1, |_| true);
 
         let line = format!("{CALLGRIND} ./{myself} {UNDER_CALLGRIND} {profile}");
-        Running::start(c.0.plain("env").args(line.split_whitespace()))
-            .finish()
-            .success();
-        collect(&c, &mut counts, LAYERS.len(), |row| {
-            sides::rust_row(row).is_some()
-        });
+        Running::start(c.0.plain("env").args(line.split_whitespace())).finish().success();
+        collect(&c, &mut counts, LAYERS.len(), |row| sides::rust_row(row).is_some());
     }
     counts
 }
@@ -114,14 +100,9 @@ fn cells<'a>(counts: &'a Counts, row: &str) -> &'a [Option<f64>] {
 
 fn budgets(row: &str) -> Vec<Option<f64>> {
     let (page, part) = page::find(PART);
-    let line = page[part]
-        .lines()
-        .find_map(|line| line.strip_prefix(&format!("| {row} ")));
+    let line = page[part].lines().find_map(|line| line.strip_prefix(&format!("| {row} ")));
     let line = line.unwrap_or_else(|| panic!("{row} has no budget: run make bench-docs"));
-    line.split('|')
-        .skip(1)
-        .map(|cell| cell.trim().parse().ok())
-        .collect()
+    line.split('|').skip(1).map(|cell| cell.trim().parse().ok()).collect()
 }
 
 /// Reports each cell of `row` that is over its limit, and says whether there is none.
@@ -139,18 +120,12 @@ fn is_within(counts: &Counts, row: &str, limits: &[Option<f64>], what: &str) -> 
 }
 
 fn main() -> ExitCode {
-    if let Some(chip) = env::args()
-        .skip_while(|word| word != UNDER_CALLGRIND)
-        .nth(1)
-    {
+    if let Some(chip) = env::args().skip_while(|word| word != UNDER_CALLGRIND).nth(1) {
         run_rust_rows(Profile::from_name(&chip).unwrap());
         return ExitCode::SUCCESS;
     }
     let has_budgets = env::consts::ARCH == ARCHITECTURE;
-    assert!(
-        has_budgets || !page::is_recording(),
-        "budgets are recorded on {ARCHITECTURE}"
-    );
+    assert!(has_budgets || !page::is_recording(), "budgets are recorded on {ARCHITECTURE}");
     let counts = count();
     page::show(PART, &page::table(&HEADS, 1, counts.clone()));
     let mut good = true;
@@ -162,9 +137,5 @@ fn main() -> ExitCode {
     } else {
         eprintln!("note: the budgets are for {ARCHITECTURE}, so only growth is checked");
     }
-    if good {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    }
+    if good { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

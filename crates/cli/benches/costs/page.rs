@@ -15,15 +15,9 @@ fn path() -> String {
 
 /// The page, and where a part is in it.
 pub fn find(part: &str) -> (String, Range<usize>) {
-    let (page, marker) = (
-        fs::read_to_string(path()).unwrap(),
-        format!("<!-- {part} -->\n"),
-    );
+    let (page, marker) = (fs::read_to_string(path()).unwrap(), format!("<!-- {part} -->\n"));
     let start = page.find(&marker).expect("the page has the part") + marker.len();
-    let end = start
-        + page[start..]
-            .find("<!-- end -->")
-            .expect("the part has an end");
+    let end = start + page[start..].find("<!-- end -->").expect("the part has an end");
     (page, start..end)
 }
 
@@ -51,9 +45,7 @@ pub fn table<'a>(
         format!("| {name:NAME_WIDTH$} |{cells}\n")
     };
     let mut text = line(heads[0], &|column| heads[column + 1].into());
-    text += &line(&"-".repeat(NAME_WIDTH), &|column| {
-        "-".repeat(width(column) - 1) + ":"
-    });
+    text += &line(&"-".repeat(NAME_WIDTH), &|column| "-".repeat(width(column) - 1) + ":");
     for (name, figures) in rows {
         text += &line(name, &|column| {
             figures[column].map_or("-".into(), |figure| format!("{figure:.decimals$}"))

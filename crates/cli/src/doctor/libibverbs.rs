@@ -58,12 +58,7 @@ impl Libibverbs {
         let declined = (declined.last())
             .and_then(|line| Some(line.split_once(&format!("{DECLINING}: "))?.1.to_owned()));
         match answer {
-            Answer::Loaded { file, picks } => Ok(Self {
-                file,
-                messages,
-                picks,
-                declined,
-            }),
+            Answer::Loaded { file, picks } => Ok(Self { file, messages, picks, declined }),
             Answer::NotLoaded(why) => Err(Finding::warning(
                 "no-libibverbs",
                 format!("C programs cannot use RDMA: {why}"),
@@ -100,10 +95,7 @@ impl Libibverbs {
         let too_old = release_in_name(&self.file).filter(|&release| release < FIRST_WITH_P7);
         if let (Some(release), Chip::P7, "stock") = (too_old, chip, kind) {
             let problem = format!("the provider of rdma-core {release} does not know this chip");
-            let remedy = format!(
-                "use rdma-core {FIRST_WITH_P7} or later, or {}",
-                how_to_opt_in()
-            );
+            let remedy = format!("use rdma-core {FIRST_WITH_P7} or later, or {}", how_to_opt_in());
             return Some(Finding::warning("old-stock", problem, remedy));
         }
         let could_switch = kind != "rust" && self.declined.is_none();

@@ -124,19 +124,12 @@ fn run_check(&(name, check): &Check, context: &Context, out: &mut dyn Write) -> 
         Some(reason) => writeln!(out, "{word}: {reason}")?,
         None => writeln!(out, "{word}")?,
     }
-    Ok(Checked {
-        name,
-        outcome,
-        reason,
-    })
+    Ok(Checked { name, outcome, reason })
 }
 
 fn sum_up(adapters: &[Tested], findings: &Findings, out: &mut dyn Write) -> Result<Verdict> {
     if adapters.is_empty() {
-        writeln!(
-            out,
-            "No adapter was found. --software tests the built-in one."
-        )?;
+        writeln!(out, "No adapter was found. --software tests the built-in one.")?;
         return Ok(Verdict::of_absence(findings));
     }
     let checks = || adapters.iter().flat_map(|tested| &tested.checks);
@@ -147,12 +140,6 @@ fn sum_up(adapters: &[Tested], findings: &Findings, out: &mut dyn Write) -> Resu
         writeln!(out, "{} could not be tested.", tested.adapter.name)?;
     }
     // The unused port of a card with two is no reason to fail, but one that does not open is.
-    let all_opened = adapters
-        .iter()
-        .all(|tested| tested.adapter.context.is_some());
-    Ok(if passed > 0 && failed == 0 && all_opened {
-        Verdict::Ok
-    } else {
-        Verdict::Failed
-    })
+    let all_opened = adapters.iter().all(|tested| tested.adapter.context.is_some());
+    Ok(if passed > 0 && failed == 0 && all_opened { Verdict::Ok } else { Verdict::Failed })
 }

@@ -43,20 +43,14 @@ fn ring_wrap(context: &Context) -> Result<()> {
         for id in ids.clone() {
             let bytes = message(id);
             let request = Request::send(&*bytes).id(id);
-            let request = if id == last {
-                request
-            } else {
-                request.unsignaled()
-            };
+            let request = if id == last { request } else { request.unsignaled() };
             batch.add(request).map_err(Error::from)?;
         }
         batch.commit();
         expect("the id", pair.near.complete(Opcode::Send)?.id(), last)?;
         for id in ids {
             let received = pair.far.receive(&message(id));
-            let buffer = received
-                .with_context(|| format!("message {id}"))?
-                .into_buffer();
+            let buffer = received.with_context(|| format!("message {id}"))?.into_buffer();
             pair.far.qp.recv.post(0, buffer.context("no buffer")?)?;
         }
     }
@@ -98,12 +92,7 @@ fn shared_receives(context: &Context) -> Result<()> {
         pair.far.receive(&message)?;
     }
     let wanted = AsyncEvent::SrqLimitReached(srq.id());
-    while context
-        .async_events()
-        .next(PATIENCE)?
-        .context("no limit event")?
-        != wanted
-    {}
+    while context.async_events().next(PATIENCE)?.context("no limit event")? != wanted {}
     Ok(())
 }
 

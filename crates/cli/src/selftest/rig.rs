@@ -132,9 +132,7 @@ impl Pair {
 /// Bytes that are never zero, differ with `length`, and do not repeat at any power of two.
 pub fn pattern(length: usize) -> Vec<u8> {
     const PERIOD: usize = 251;
-    (0..length)
-        .map(|i| ((i + length) % PERIOD + 1) as u8)
-        .collect()
+    (0..length).map(|i| ((i + length) % PERIOD + 1) as u8).collect()
 }
 
 /// A registered copy of `bytes`.

@@ -105,10 +105,7 @@ fn scatter_and_gather(context: &Context) -> Result<()> {
     for count in 1..=most as usize {
         let message = pattern(count * GATHERED);
         let parts = message.chunks(GATHERED).map(|part| holding(&pair.pd, part));
-        let lists = [
-            parts.collect::<Result<_>>()?,
-            pair.pd.buffers(count, SCATTERED)?,
-        ];
+        let lists = [parts.collect::<Result<_>>()?, pair.pd.buffers(count, SCATTERED)?];
         let [Some(list), Some(space)] = lists.map(|it| it.into_iter().reduce(Buffer::chain)) else {
             bail!("a list of {count} is empty");
         };
@@ -194,11 +191,7 @@ fn fetch_add(context: &Context) -> Result<()> {
 fn compare_swap(context: &Context) -> Result<()> {
     for (compare, wanted) in [(WORDS[0], WORDS[1]), (!WORDS[0], WORDS[0])] {
         let swap = |old, word| Request::compare_swap(old, word, compare, WORDS[1]);
-        expect(
-            "the word",
-            atomic(context, Opcode::CompareSwap, swap)?,
-            wanted,
-        )?;
+        expect("the word", atomic(context, Opcode::CompareSwap, swap)?, wanted)?;
     }
     Ok(())
 }

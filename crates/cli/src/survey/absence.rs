@@ -41,11 +41,7 @@ mod tests {
 
     #[test]
     fn the_first_missing_piece_is_named() {
-        let pieces = [
-            "bus/pci/drivers/bnxt_en",
-            "module/bnxt_re",
-            "class/infiniband_verbs",
-        ];
+        let pieces = ["bus/pci/drivers/bnxt_en", "module/bnxt_re", "class/infiniband_verbs"];
         let codes = ["no-adapter", "no-driver", "no-uverbs", "no-roce"];
         for (present, code) in codes.into_iter().enumerate() {
             let entries = || vec!["0000:41:00.0".to_owned()];

@@ -98,10 +98,7 @@ impl Adapter {
         self.wqe_mode = Some(context.wqe_mode().to_string());
         self.limits = Some(context.limits());
         let port = context.port().map_err(|error| kernel_refuses(&error))?;
-        self.port = Some(Port {
-            active: port.active,
-            mtu: port.mtu.bytes(),
-        });
+        self.port = Some(Port { active: port.active, mtu: port.mtu.bytes() });
         let gid = context.routable_gid().ok();
         let interface = (gid.as_ref().and_then(|gid| gid.interface.clone()))
             .or_else(|| device.attribute("ports/1/gid_attrs/ndevs/0"))
@@ -203,11 +200,7 @@ impl fmt::Display for Adapter {
         }
         if let Some(gid) = &self.gid {
             let (index, address, interface) = (gid.index, gid.address, known(&gid.interface));
-            row(
-                f,
-                "GID",
-                format_args!("index {index}: {address} on {interface}"),
-            )?;
+            row(f, "GID", format_args!("index {index}: {address} on {interface}"))?;
         }
         Ok(())
     }

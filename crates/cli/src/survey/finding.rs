@@ -35,17 +35,11 @@ impl Finding {
     }
 
     pub fn warning(code: &'static str, problem: impl ToString, remedy: impl ToString) -> Self {
-        Self {
-            severity: Severity::Warning,
-            ..Self::error(code, problem, remedy)
-        }
+        Self { severity: Severity::Warning, ..Self::error(code, problem, remedy) }
     }
 
     pub fn note(code: &'static str, problem: impl ToString, remedy: impl ToString) -> Self {
-        Self {
-            severity: Severity::Note,
-            ..Self::error(code, problem, remedy)
-        }
+        Self { severity: Severity::Note, ..Self::error(code, problem, remedy) }
     }
 
     pub fn is_error(&self) -> bool {

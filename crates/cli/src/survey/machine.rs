@@ -91,10 +91,7 @@ mod tests {
     #[test]
     fn only_a_tiny_limit_with_hardware_is_an_error() {
         let is_error = |memlock_bytes, has_hardware| {
-            let machine = Machine {
-                memlock_bytes,
-                ..Machine::this()
-            };
+            let machine = Machine { memlock_bytes, ..Machine::this() };
             let finding = machine.memlock_finding(has_hardware);
             finding.map(|finding| finding.is_error())
         };

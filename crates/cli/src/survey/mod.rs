@@ -39,11 +39,7 @@ impl Verdict {
     pub fn of_absence(findings: &Findings) -> Self {
         let is_mistake =
             |finding: &Finding| [UNREADABLE_SYSFS, UNKNOWN_NAME].contains(&finding.code);
-        if findings.0.iter().any(is_mistake) {
-            Self::Failed
-        } else {
-            Self::NoAdapter
-        }
+        if findings.0.iter().any(is_mistake) { Self::Failed } else { Self::NoAdapter }
     }
 }
 
@@ -70,11 +66,7 @@ impl Survey {
         };
         let machine = Machine::this();
         findings.extend(machine.memlock_finding(adapters.iter().any(|it| !it.software)));
-        Self {
-            machine,
-            adapters,
-            findings: Findings(findings),
-        }
+        Self { machine, adapters, findings: Findings(findings) }
     }
 }
 
@@ -106,9 +98,6 @@ pub fn print_json(report: &impl Serialize) -> Result<()> {
         #[serde(flatten)]
         report: T,
     }
-    let json = serde_json::to_string_pretty(&Versioned {
-        format_version: FORMAT_VERSION,
-        report,
-    })?;
+    let json = serde_json::to_string_pretty(&Versioned { format_version: FORMAT_VERSION, report })?;
     Ok(writeln!(io::stdout(), "{json}")?)
 }

@@ -12,18 +12,13 @@ fn run_everywhere(line: &str) {
 }
 
 fn both_providers() -> impl Iterator<Item = Setup> {
-    Setup::matrix()
-        .into_iter()
-        .filter(|setup| setup.chip == "p7")
+    Setup::matrix().into_iter().filter(|setup| setup.chip == "p7")
 }
 
 #[test]
 fn every_catalogued_fault_gives_its_right_result() {
     let sandbox = Sandbox::with_c_program("catalogue");
-    for setup in Setup::matrix()
-        .into_iter()
-        .filter(|setup| !setup.provider.is_stock())
-    {
+    for setup in Setup::matrix().into_iter().filter(|setup| !setup.provider.is_stock()) {
         sandbox.run(setup, "./catalogue");
     }
 }
@@ -31,10 +26,7 @@ fn every_catalogued_fault_gives_its_right_result() {
 #[test]
 fn eight_million_datagrams_do_not_stall_p4() {
     let sandbox = Sandbox::with_c_program("catalogue");
-    sandbox.run(
-        Provider::Ours.on("p4"),
-        "./catalogue slow_datagrams_never_stall_the_oldest_chip",
-    );
+    sandbox.run(Provider::Ours.on("p4"), "./catalogue slow_datagrams_never_stall_the_oldest_chip");
 }
 
 #[test]
@@ -45,10 +37,7 @@ fn the_out_of_tree_drivers_abi_is_declined_in_words() {
         let outcome =
             Running::start(command.env("BNXT_RE_TEST_CONTROLS", format!("driver_abi={abi}")))
                 .finish();
-        assert!(
-            !outcome.status.success() && outcome.output.contains("out-of-tree"),
-            "{outcome}"
-        );
+        assert!(!outcome.status.success() && outcome.output.contains("out-of-tree"), "{outcome}");
     }
 }
 
@@ -57,11 +46,7 @@ fn the_provider_asked_for_is_the_one_loaded() {
     let sandbox = Sandbox::with_c_program("scenarios");
     for setup in Setup::matrix() {
         let library = sandbox.run(setup, "./scenarios provider");
-        let expected = if setup.provider.is_stock() {
-            "libbnxt_re-rdmav"
-        } else {
-            "libbnxt_re_rs"
-        };
+        let expected = if setup.provider.is_stock() { "libbnxt_re-rdmav" } else { "libbnxt_re_rs" };
         assert!(library.contains(expected), "{setup:?}: {library}");
         assert!(
             !setup.provider.has_65() || library.contains("-rdmav65.so"),
@@ -84,10 +69,7 @@ fn with_two_percent_loss_data_arrives_whole_once_and_in_order() {
         CHIPS.map(|chip| Provider::Ours.on(chip)).into()
     };
     for (seed, setup) in setups.into_iter().enumerate() {
-        sandbox.run(
-            setup,
-            &format!("--loss 0.02 --seed {seed} ./scenarios stream"),
-        );
+        sandbox.run(setup, &format!("--loss 0.02 --seed {seed} ./scenarios stream"));
     }
 }
 

@@ -21,10 +21,7 @@ fn opcodes(sandbox: &Sandbox, file: &str) -> Vec<u32> {
     let faults = sandbox.tshark(file, "-Y _ws.malformed||ip.checksum.status==0");
     assert_eq!(faults, "");
     let opcodes = sandbox.tshark(file, "-T fields -e infiniband.bth.opcode");
-    opcodes
-        .lines()
-        .map(|opcode| opcode.parse().expect("every packet has a BTH"))
-        .collect()
+    opcodes.lines().map(|opcode| opcode.parse().expect("every packet has a BTH")).collect()
 }
 
 fn count(opcodes: &[u32], wanted: u32) -> usize {
@@ -49,19 +46,10 @@ fn the_icrc_is_what_scapy_computes() {
     let sandbox = Sandbox::with_c_program("scenarios");
     sandbox.run(Setup::DEFAULT, "--pcap all ./scenarios every_gid");
     let opcodes = opcodes(&sandbox, "all");
-    assert_eq!(
-        count(&opcodes, DATAGRAM),
-        count(&opcodes, LAST),
-        "no packet is captured twice"
-    );
+    assert_eq!(count(&opcodes, DATAGRAM), count(&opcodes, LAST), "no packet is captured twice");
     let outcome = Running::start(sandbox.plain("python3").args(["-c", PRINT_ICRCS])).finish();
     let output = outcome.success();
-    let pairs: Vec<_> = output
-        .lines()
-        .filter_map(|line| line.strip_prefix("icrc ")?.split_once(' '))
-        .collect();
-    assert!(
-        pairs.len() >= 5 && pairs.iter().all(|(ours, theirs)| ours == theirs),
-        "{output}"
-    );
+    let pairs: Vec<_> =
+        output.lines().filter_map(|line| line.strip_prefix("icrc ")?.split_once(' ')).collect();
+    assert!(pairs.len() >= 5 && pairs.iter().all(|(ours, theirs)| ours == theirs), "{output}");
 }

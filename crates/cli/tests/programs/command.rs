@@ -11,10 +11,7 @@ fn start_shell(sandbox: &Sandbox, script: &str) -> Running {
 }
 
 fn assert_fails(outcome: Outcome, status: i32, words: &str) {
-    assert!(
-        outcome.status.code() == Some(status) && outcome.output.contains(words),
-        "{outcome}"
-    );
+    assert!(outcome.status.code() == Some(status) && outcome.output.contains(words), "{outcome}");
 }
 
 #[test]
@@ -36,10 +33,7 @@ fn a_signal_reaches_the_program_and_its_death_passes_through() {
 fn programs_do_not_run_as_root_and_get_sigpipe() {
     let sandbox = Sandbox::new();
     assert_ne!(sandbox.run(Setup::DEFAULT, "id -u"), "0\n");
-    assert_eq!(
-        start_shell(&sandbox, "yes | head -1").finish().success(),
-        "y\n"
-    );
+    assert_eq!(start_shell(&sandbox, "yes | head -1").finish().success(), "y\n");
 }
 
 #[test]
@@ -58,11 +52,7 @@ fn the_meeting_place_is_private_or_refused() {
     let place = sandbox.path("meeting");
     assert_eq!(place.metadata().unwrap().mode() & 0o777, 0o700);
     fs::set_permissions(place, PermissionsExt::from_mode(0o755)).unwrap();
-    assert_fails(
-        sandbox.start(Setup::DEFAULT, "true").finish(),
-        125,
-        "open to other users",
-    );
+    assert_fails(sandbox.start(Setup::DEFAULT, "true").finish(), 125, "open to other users");
 
     let mut command = sandbox.command(Setup::DEFAULT, "true");
     let outcome = Running::start(command.env("BNXT_RE_DIR", "/usr")).finish();
@@ -110,9 +100,7 @@ fn a_full_meeting_place_is_named() {
         exec prlimit --fsize=$(stat -c %s meeting/fabric.*) ./scenarios every_gid";
     let sandbox = Sandbox::with_c_program("scenarios");
     let program = start_shell(&sandbox, script);
-    wait_until("it says so", || {
-        program.output().contains("set BNXT_RE_DIR")
-    });
+    wait_until("it says so", || program.output().contains("set BNXT_RE_DIR"));
 }
 
 #[test]

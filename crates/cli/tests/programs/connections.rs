@@ -17,11 +17,7 @@ fn sandbox() -> Sandbox {
 }
 
 fn setups() -> Vec<Setup> {
-    if is_full_run() {
-        Setup::matrix()
-    } else {
-        vec![Setup::DEFAULT]
-    }
+    if is_full_run() { Setup::matrix() } else { vec![Setup::DEFAULT] }
 }
 
 /// Starts a server, and waits until it listens.
@@ -54,10 +50,7 @@ fn rping_validates_its_data_on_every_setup() {
         let [server, client] =
             ["-s", "-c"].map(|role| format!("{RPING} {role} -a {ADDRESS} -C 3 -V -v"));
         for output in converse(&sandbox, setup, &server, &client) {
-            assert!(
-                output.contains("ping data: rdma-ping-2: CDEF"),
-                "{setup:?}: {output}"
-            );
+            assert!(output.contains("ping data: rdma-ping-2: CDEF"), "{setup:?}: {output}");
         }
     }
 }
@@ -111,18 +104,10 @@ fn qperf_connects_through_rdma_cm() {
     let sandbox = sandbox();
     for setup in setups() {
         let mut server = sandbox.start(setup, "qperf");
-        wait_until("qperf listens", || {
-            server.has_ended() || sandbox.is_listening(PORT)
-        });
-        let client = sandbox.start(
-            setup,
-            &format!("qperf {ADDRESS} -cm1 -t 1 -m 1024 rc_bw quit"),
-        );
+        wait_until("qperf listens", || server.has_ended() || sandbox.is_listening(PORT));
+        let client = sandbox.start(setup, &format!("qperf {ADDRESS} -cm1 -t 1 -m 1024 rc_bw quit"));
         let [_, client] = Running::finish_both([server, client]).map(Outcome::success);
-        assert!(
-            client.contains("bw  =") && !client.contains("=  0 "),
-            "{setup:?}: {client}"
-        );
+        assert!(client.contains("bw  =") && !client.contains("=  0 "), "{setup:?}: {client}");
     }
 }
 
@@ -132,25 +117,16 @@ fn the_rust_examples_talk_to_each_other_and_to_rdma_cores() {
     sandbox.import_examples();
     let [server, client] = converse(&sandbox, Setup::DEFAULT, "./server", "./client");
     assert!(server.contains("says hello, server"), "{server}");
-    assert!(
-        client.contains("127.0.0.1:7471 says hello, client"),
-        "{client}"
-    );
+    assert!(client.contains("127.0.0.1:7471 says hello, client"), "{client}");
 
     // rdma-core's programs send 16 zeroes.
     let zeroes = format!("says {}\n", "\\x00".repeat(16));
     let setups = [Setup::DEFAULT, Provider::Stock.on("p5")];
     for setup in setups.into_iter().filter(|setup| setup.is_possible()) {
         let [theirs, ours] = converse(&sandbox, setup, "rdma_server", "./client");
-        assert!(
-            theirs.contains("end 0") && ours.contains(&zeroes),
-            "{theirs}{ours}"
-        );
+        assert!(theirs.contains("end 0") && ours.contains(&zeroes), "{theirs}{ours}");
         let [ours, theirs] = converse(&sandbox, setup, "./server", "rdma_client");
-        assert!(
-            theirs.contains("end 0") && ours.contains(&zeroes),
-            "{theirs}{ours}"
-        );
+        assert!(theirs.contains("end 0") && ours.contains(&zeroes), "{theirs}{ours}");
     }
 }
 
@@ -158,37 +134,20 @@ fn the_rust_examples_talk_to_each_other_and_to_rdma_cores() {
 fn tshark_decodes_a_handshake_as_cm_messages() {
     let sandbox = sandbox();
     let client = format!("ucmatose -C 1 -p 7000 -s {ADDRESS}");
-    converse(
-        &sandbox,
-        Setup::DEFAULT,
-        "--pcap server ucmatose -C 1 -p 7000",
-        &client,
-    );
+    converse(&sandbox, Setup::DEFAULT, "--pcap server ucmatose -C 1 -p 7000", &client);
 
-    let mut expected = [
-        "ConnectRequest",
-        "ConnectReply",
-        "ReadyToUse",
-        "DisconnectRequest",
-        "DisconnectReply",
-    ]
-    .into_iter()
-    .peekable();
+    let mut expected =
+        ["ConnectRequest", "ConnectReply", "ReadyToUse", "DisconnectRequest", "DisconnectReply"]
+            .into_iter()
+            .peekable();
     // A stalled machine may add repeats.
     let seen = messages(&sandbox, "server");
     seen.iter().for_each(|name| _ = expected.next_if_eq(&name));
     assert_eq!(expected.next(), None, "{seen:?}");
     assert_eq!(sandbox.tshark("server", "-Y _ws.malformed"), "");
 
-    let fields = [
-        "serviceid.dport",
-        "ip_cm.dip4",
-        "prim_remotegid_ipv4",
-        "retrcount",
-    ];
-    let options = fields
-        .map(|field| format!(" -e infiniband.cm.req.{field}"))
-        .concat();
+    let fields = ["serviceid.dport", "ip_cm.dip4", "prim_remotegid_ipv4", "retrcount"];
+    let options = fields.map(|field| format!(" -e infiniband.cm.req.{field}")).concat();
     let request = sandbox.tshark("server", &format!("-c 1 -T fields{options}"));
     assert_eq!(request, format!("0x1b58\t{ADDRESS}\t{ADDRESS}\t0x05\n"));
 }
@@ -202,9 +161,7 @@ fn handshakes_complete_though_a_tenth_of_the_packets_are_lost() {
     for output in converse(&sandbox, Setup::DEFAULT, &line, &client) {
         assert!(output.contains("data transfers complete"), "{output}");
     }
-    let replies = messages(&sandbox, "lossy")
-        .into_iter()
-        .filter(|name| name == "ConnectReply");
+    let replies = messages(&sandbox, "lossy").into_iter().filter(|name| name == "ConnectReply");
     assert!(replies.count() > CONNECTIONS, "no reply had to be repeated");
 }
 
@@ -213,15 +170,9 @@ fn a_refused_connection_and_a_port_in_use_look_as_on_linux() {
     let sandbox = sandbox();
     let fails_with = |line: &str, message: &str| {
         let outcome = sandbox.start(Setup::DEFAULT, line).finish();
-        assert!(
-            !outcome.status.success() && outcome.output.contains(message),
-            "{outcome}"
-        );
+        assert!(!outcome.status.success() && outcome.output.contains(message), "{outcome}");
     };
-    fails_with(
-        "rping -c -a 127.0.0.1 -C 1",
-        "RDMA_CM_EVENT_REJECTED, error 8",
-    );
+    fails_with("rping -c -a 127.0.0.1 -C 1", "RDMA_CM_EVENT_REJECTED, error 8");
     fails_with("rdma_client", "rdma_connect: Connection refused");
 
     let _server = serve(&sandbox, Setup::DEFAULT, "rdma_server -s 127.0.0.1");
@@ -244,10 +195,6 @@ fn a_killed_peer_disconnects_and_frees_its_port() {
         wait_until("the survivor hears", || {
             survivor.has_ended() || survivor.output().contains("EVENT")
         });
-        assert!(
-            survivor.output().contains("DISCONNECT EVENT"),
-            "{}",
-            survivor.output()
-        );
+        assert!(survivor.output().contains("DISCONNECT EVENT"), "{}", survivor.output());
     }
 }

@@ -23,10 +23,7 @@ fn doctor(sandbox: &Sandbox, prefix: &str) -> (i32, Value) {
 }
 
 fn doctor_with(controls: &str) -> (i32, Value) {
-    doctor(
-        &Sandbox::new(),
-        &format!("BNXT_RE_TEST_CONTROLS={controls}"),
-    )
+    doctor(&Sandbox::new(), &format!("BNXT_RE_TEST_CONTROLS={controls}"))
 }
 
 /// Each as `severity code`, less the one that depends on the test's own memlock limit.
@@ -47,23 +44,13 @@ fn a_healthy_adapter_is_described_with_the_provider_that_is_picked() {
     for setup in Setup::matrix() {
         let (status, json) = report(&sandbox, setup, DOCTOR);
         let adapter = &json["adapters"][0];
-        let mode = if setup.chip == "p7" {
-            "variable"
-        } else {
-            "static"
-        };
+        let mode = if setup.chip == "p7" { "variable" } else { "static" };
         assert_eq!((status, text(&json["verdict"])), (0, "ok"), "{json}");
         assert_eq!(adapter["chip"], setup.chip.to_uppercase());
-        assert_eq!(
-            (&adapter["kernel_abi"], text(&adapter["wqe_mode"])),
-            (&json!(1), mode)
-        );
+        assert_eq!((&adapter["kernel_abi"], text(&adapter["wqe_mode"])), (&json!(1), mode));
         assert_eq!(adapter["limits"]["atomics"], setup.chip != "p4");
         assert_eq!(adapter["port"], json!({"active": true, "mtu": 4096}));
-        assert_eq!(
-            (&adapter["gid"]["index"], &adapter["software"]),
-            (&json!(0), &json!(true))
-        );
+        assert_eq!((&adapter["gid"]["index"], &adapter["software"]), (&json!(0), &json!(true)));
 
         let (kind, file, notes) = match setup.provider.is_stock() {
             true => ("stock", "/libbnxt_re-rdmav", vec!["note not-opted-in"]),
@@ -79,57 +66,20 @@ fn a_healthy_adapter_is_described_with_the_provider_that_is_picked() {
 #[test]
 fn each_fault_of_the_adapter_is_named_once_with_its_remedy() {
     let cases = [
-        (
-            "refuse_open=2",
-            1,
-            "error no-device-node",
-            "--device /dev/infiniband",
-        ),
-        (
-            "refuse_open=13",
-            1,
-            "error no-permission",
-            "chmod a+rw /dev/infiniband/uverbs0",
-        ),
+        ("refuse_open=2", 1, "error no-device-node", "--device /dev/infiniband"),
+        ("refuse_open=13", 1, "error no-permission", "chmod a+rw /dev/infiniband/uverbs0"),
         ("refuse_open=5", 1, "error kernel-error", "dmesg"),
-        (
-            "driver_abi=6",
-            1,
-            "error out-of-tree-driver",
-            "Broadcom's libbnxt_re",
-        ),
-        (
-            "driver_abi=8",
-            1,
-            "error out-of-tree-driver",
-            "Broadcom's libbnxt_re",
-        ),
-        (
-            "driver_abi=2",
-            1,
-            "error unknown-kernel-abi",
-            "newer bnxt-re",
-        ),
+        ("driver_abi=6", 1, "error out-of-tree-driver", "Broadcom's libbnxt_re"),
+        ("driver_abi=8", 1, "error out-of-tree-driver", "Broadcom's libbnxt_re"),
+        ("driver_abi=2", 1, "error unknown-kernel-abi", "newer bnxt-re"),
         ("port_up=0", 1, "error port-down", "ip link set"),
-        (
-            "link_local_gid",
-            0,
-            "warning link-local-gid",
-            "ip address add",
-        ),
+        ("link_local_gid", 0, "warning link-local-gid", "ip address add"),
     ];
     for (controls, wanted, finding, remedy) in cases {
         let (status, json) = doctor_with(controls);
         let adapter = &json["adapters"][0];
-        assert_eq!(
-            (status, findings(adapter)),
-            (wanted, vec![finding.into()]),
-            "{json}"
-        );
-        assert!(
-            text(&adapter["findings"][0]["remedy"]).contains(remedy),
-            "{json}"
-        );
+        assert_eq!((status, findings(adapter)), (wanted, vec![finding.into()]), "{json}");
+        assert!(text(&adapter["findings"][0]["remedy"]).contains(remedy), "{json}");
     }
 }
 
@@ -145,10 +95,7 @@ fn stock_from_before_p7_is_warned_of() {
             "cp {system} {copy}; ln -sf {copy} libibverbs.so.1
             LD_LIBRARY_PATH=$PWD RDMAV_DRIVERS=bnxt_re"
         );
-        assert_eq!(
-            findings(&doctor(&sandbox, &prefix).1["adapters"][0]),
-            [finding]
-        );
+        assert_eq!(findings(&doctor(&sandbox, &prefix).1["adapters"][0]), [finding]);
     }
 }
 
@@ -166,18 +113,12 @@ fn no_adapter_has_a_status_of_its_own_but_a_wrong_name_fails() {
     assert_eq!(json["findings"][0]["severity"], "error");
 
     let (status, json) = report(&Sandbox::new(), Setup::DEFAULT, &format!("{DOCTOR} mlx5_0"));
-    assert_eq!(
-        (status, text(&json["findings"][0]["remedy"])),
-        (1, "name one of bnxt_re0")
-    );
+    assert_eq!((status, text(&json["findings"][0]["remedy"])), (1, "name one of bnxt_re0"));
 }
 
 #[test]
 fn a_low_memlock_limit_is_named_even_for_the_root_of_a_container() {
-    for prefix in [
-        "ulimit -l 64;",
-        "ulimit -l 64; unshare -r env BNXT_RE_DIR=$PWD/inner",
-    ] {
+    for prefix in ["ulimit -l 64;", "ulimit -l 64; unshare -r env BNXT_RE_DIR=$PWD/inner"] {
         let (_, json) = doctor(&Sandbox::new(), prefix);
         assert_eq!(json["machine"]["memlock_bytes"], 64 * 1024);
         assert_eq!(json["findings"][0]["code"], "low-memlock");
@@ -192,29 +133,17 @@ fn an_unknown_broken_or_unloadable_libibverbs_is_named() {
     symlink("libfuture_ibverbs.so", &library).unwrap();
 
     let (status, json) = doctor(&sandbox, "LD_LIBRARY_PATH=$PWD");
-    assert_eq!(
-        (status, findings(&json)),
-        (1, vec!["warning unknown-libibverbs".into()])
-    );
-    assert!(
-        json["findings"].to_string().contains("private ABI"),
-        "{json}"
-    );
+    assert_eq!((status, findings(&json)), (1, vec!["warning unknown-libibverbs".into()]));
+    assert!(json["findings"].to_string().contains("private ABI"), "{json}");
     assert_eq!(findings(&json["adapters"][0]), ["error no-provider"]);
 
     let (status, json) = doctor(&sandbox, "LD_LIBRARY_PATH=$PWD CRASH=1");
-    assert_eq!(
-        (status, findings(&json)),
-        (1, vec!["error broken-libibverbs".into()])
-    );
+    assert_eq!((status, findings(&json)), (1, vec!["error broken-libibverbs".into()]));
 
     fs::remove_file(&library).unwrap();
     symlink("/dev/null", &library).unwrap();
     let (status, json) = doctor(&sandbox, "LD_LIBRARY_PATH=$PWD");
-    assert_eq!(
-        (status, findings(&json)),
-        (0, vec!["warning no-libibverbs".into()])
-    );
+    assert_eq!((status, findings(&json)), (0, vec!["warning no-libibverbs".into()]));
 }
 
 /// The steps of docs/install.md, on a copy of the configuration in a mount namespace.
@@ -243,10 +172,7 @@ fn opting_in_for_one_program_or_the_system_and_going_back_each_change_the_pick()
     ] {
         assert_eq!(adapter_after(step)["provider"]["kind"], kind, "{step}");
     }
-    let hint = format!(
-        "set RDMAV_DRIVERS={}",
-        sandbox.path("libbnxt_re_rs").display()
-    );
+    let hint = format!("set RDMAV_DRIVERS={}", sandbox.path("libbnxt_re_rs").display());
     assert_eq!(adapter_after("true")["findings"][0]["remedy"], hint);
 }
 
@@ -254,17 +180,8 @@ fn opting_in_for_one_program_or_the_system_and_going_back_each_change_the_pick()
 fn the_text_has_the_facts_the_remedy_and_the_verdict() {
     let line = "env BNXT_RE_TEST_CONTROLS=port_up=0 ./bnxt-re doctor";
     let outcome = Sandbox::new().start(Setup::DEFAULT, line).finish();
-    for words in [
-        "P7",
-        "down, MTU 4096",
-        "rust: ",
-        "error[port-down]",
-        "-> run `ip link set",
-    ] {
+    for words in ["P7", "down, MTU 4096", "rust: ", "error[port-down]", "-> run `ip link set"] {
         assert!(outcome.output.contains(words), "{words}: {outcome}");
     }
-    assert!(
-        outcome.output.ends_with("No adapter is ready.\n"),
-        "{outcome}"
-    );
+    assert!(outcome.output.ends_with("No adapter is ready.\n"), "{outcome}");
 }

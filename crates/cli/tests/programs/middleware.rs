@@ -14,11 +14,7 @@ fn setups() -> Vec<Setup> {
     if is_full_run() {
         setups = CHIPS.map(|chip| Provider::Ours.on(chip)).into();
         let newest = [Provider::OursOn65, Provider::Stock65].map(|provider| provider.on("p7"));
-        setups.extend(
-            newest
-                .into_iter()
-                .filter(|it| it.provider.has_65() && it.is_possible()),
-        );
+        setups.extend(newest.into_iter().filter(|it| it.provider.has_65() && it.is_possible()));
     }
     setups
 }
@@ -29,30 +25,18 @@ fn assert_carried(sandbox: &Sandbox, transport: std::ops::Range<u32>, least: usi
     let packets = sandbox.tshark("capture", options);
     let fields = packets.lines().filter_map(|line| line.split_once('\t'));
     let ours = fields.filter(|(opcode, _)| transport.contains(&opcode.parse().unwrap()));
-    let bytes: usize = ours
-        .map(|(_, length)| length.parse::<usize>().unwrap())
-        .sum();
-    assert!(
-        bytes >= least,
-        "{what}: {bytes} bytes were captured, not {least}"
-    );
+    let bytes: usize = ours.map(|(_, length)| length.parse::<usize>().unwrap()).sum();
+    assert!(bytes >= least, "{what}: {bytes} bytes were captured, not {least}");
 }
 
 /// Runs a server and a client that meet by TCP, given the options that name the port to each.
 /// Gives the client's output, and leaves the server's packets in `capture`.
 fn run_pair(sandbox: &Sandbox, setup: Setup, line: &str, port_options: [&str; 2]) -> String {
     let port = free_port();
-    let mut server = sandbox.start(
-        setup,
-        &format!("--pcap capture {line} {} {port}", port_options[0]),
-    );
-    wait_until("the server listens", || {
-        server.has_ended() || sandbox.is_listening(port)
-    });
-    let client = sandbox.start(
-        setup,
-        &format!("{line} {} {port} {ADDRESS}", port_options[1]),
-    );
+    let mut server =
+        sandbox.start(setup, &format!("--pcap capture {line} {} {port}", port_options[0]));
+    wait_until("the server listens", || server.has_ended() || sandbox.is_listening(port));
+    let client = sandbox.start(setup, &format!("{line} {} {port} {ADDRESS}", port_options[1]));
     let [_, client] = Running::finish_both([server, client]).map(Outcome::success);
     client
 }
@@ -74,10 +58,7 @@ fn libfabric_checks_its_data_on_each_kind_of_endpoint() {
 fn ucx_runs_on_rc_and_ud_with_no_gid_setting() {
     let sandbox = Sandbox::with_network();
     // RC needs UD to set its connections up.
-    let mut tests = vec![
-        ("rc_verbs,ud_verbs", "tag_lat", RC),
-        ("ud_verbs", "tag_lat", UD),
-    ];
+    let mut tests = vec![("rc_verbs,ud_verbs", "tag_lat", RC), ("ud_verbs", "tag_lat", UD)];
     if is_full_run() {
         tests.extend(["ucp_put_bw", "ucp_get"].map(|test| ("rc_verbs,ud_verbs", test, RC)));
     }

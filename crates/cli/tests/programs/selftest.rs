@@ -26,18 +26,12 @@ fn every_chip_passes_and_skips_only_what_it_lacks() {
         ("p4", &["fetch and add", "compare and swap"]),
         ("p5", &[]),
         ("p7", &[]),
-        (
-            "p4-linux-5.10",
-            &["fetch and add", "compare and swap", "CQ resize"],
-        ),
+        ("p4-linux-5.10", &["fetch and add", "compare and swap", "CQ resize"]),
         ("p5-linux-6.1", &["CQ resize"]),
         ("p7-linux-2026", &[]),
     ];
     for (chip, skipped) in cases {
-        let setup = Setup {
-            chip,
-            ..Setup::DEFAULT
-        };
+        let setup = Setup { chip, ..Setup::DEFAULT };
         for script in [SELFTEST.to_owned(), format!("{SELFTEST} --software {chip}")] {
             let (status, json) = report(&sandbox, setup, &script);
             assert_eq!((status, checks(&json, "failed")), (0, vec![]), "{json}");
@@ -50,25 +44,16 @@ fn every_chip_passes_and_skips_only_what_it_lacks() {
 fn the_built_in_adapter_needs_no_shim_and_says_that_it_is_software() {
     let sandbox = Sandbox::new();
     let mut command = sandbox.plain(sandbox.path("bnxt-re"));
-    let output = Running::start(command.args(["selftest", "--software"]))
-        .finish()
-        .success();
+    let output = Running::start(command.args(["selftest", "--software"])).finish().success();
     assert!(output.contains("bnxt_re0 (software)\n"), "{output}");
-    assert!(
-        output.ends_with(" passed, 0 failed, 0 skipped\n"),
-        "{output}"
-    );
+    assert!(output.ends_with(" passed, 0 failed, 0 skipped\n"), "{output}");
 }
 
 #[test]
 fn a_failed_check_gives_its_reason_and_the_rest_still_run() {
     // This call is among those that make the first check's queues.
     let (status, json) = selftest_with("fail_step=14");
-    assert_eq!(
-        (status, checks(&json, "failed")),
-        (1, vec!["send"]),
-        "{json}"
-    );
+    assert_eq!((status, checks(&json, "failed")), (1, vec!["send"]), "{json}");
     let reason = json["adapters"][0]["checks"][0]["reason"].as_str().unwrap();
     assert!(reason.contains("os error 12"), "{reason}");
     assert!(checks(&json, "passed").contains(&"connection manager"));
@@ -76,10 +61,7 @@ fn a_failed_check_gives_its_reason_and_the_rest_still_run() {
 
 #[test]
 fn an_adapter_that_cannot_be_tested_is_no_success() {
-    for (controls, code) in [
-        ("port_up=0", "port-down"),
-        ("refuse_open=13", "no-permission"),
-    ] {
+    for (controls, code) in [("port_up=0", "port-down"), ("refuse_open=13", "no-permission")] {
         let (status, json) = selftest_with(controls);
         assert_eq!((status, checks(&json, "passed")), (1, vec![]));
         assert_eq!(json["adapters"][0]["findings"][0]["code"], code);
@@ -90,9 +72,5 @@ fn an_adapter_that_cannot_be_tested_is_no_success() {
 #[test]
 fn a_link_local_gid_is_enough_for_all_but_the_connection_manager() {
     let (status, json) = selftest_with("link_local_gid");
-    assert_eq!(
-        (status, checks(&json, "skipped")),
-        (0, vec!["connection manager"]),
-        "{json}"
-    );
+    assert_eq!((status, checks(&json, "skipped")), (0, vec!["connection manager"]), "{json}");
 }

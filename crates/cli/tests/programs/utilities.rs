@@ -9,10 +9,8 @@ fn plan(lines: &[String], suits: impl Fn(Setup, &str) -> bool) -> Vec<(Setup, &s
         let mut setups = Setup::matrix();
         setups.retain(|&setup| suits(setup, line));
         for stock in [false, true] {
-            let mut side: Vec<_> = setups
-                .iter()
-                .filter(|setup| setup.provider.is_stock() == stock)
-                .collect();
+            let mut side: Vec<_> =
+                setups.iter().filter(|setup| setup.provider.is_stock() == stock).collect();
             if !is_full_run() && !side.is_empty() {
                 side = vec![side[index % side.len()]];
             }
@@ -38,14 +36,8 @@ fn devinfo_shows_one_active_ethernet_port() {
             "GID[ 0]:",
             "RoCE v2",
         ];
-        assert!(
-            facts.iter().all(|fact| words.contains(fact)),
-            "{setup:?}: {output}"
-        );
-        assert!(
-            !words.contains("RoCE v1") && !words.contains("Warning"),
-            "{setup:?}: {output}"
-        );
+        assert!(facts.iter().all(|fact| words.contains(fact)), "{setup:?}: {output}");
+        assert!(!words.contains("RoCE v1") && !words.contains("Warning"), "{setup:?}: {output}");
     }
 }
 
@@ -54,9 +46,8 @@ fn pingpongs_deliver_their_data() {
     let sandbox = Sandbox::new();
     let variants = ["rc", "ud", "srq"].map(|kind| ["", "-e"].map(|mode| (kind, mode)));
     let variants = variants.into_iter().flatten().chain([("rc", "-N")]);
-    let lines: Vec<_> = variants
-        .map(|(kind, mode)| format!("ibv_{kind}_pingpong -g 0 -c -n 50 {mode}"))
-        .collect();
+    let lines: Vec<_> =
+        variants.map(|(kind, mode)| format!("ibv_{kind}_pingpong -g 0 -c -n 50 {mode}")).collect();
     // Older releases of stock have no `ibv_wr_*`.
     let suits = |Setup { provider, .. }, line: &str| {
         !line.contains("-N") || !provider.is_stock() || provider.has_65()
@@ -76,32 +67,20 @@ fn pingpongs_deliver_their_data() {
 fn our_provider_and_stock_talk_across_chips() {
     let setups = [Provider::Ours.on("p7"), Provider::Stock.on("p4")];
     for output in Sandbox::new().run_between(setups, ["ibv_rc_pingpong -g 0 -c -n 50"; 2]) {
-        assert!(
-            output.contains("50 iters in") && !output.contains("invalid data"),
-            "{output}"
-        );
+        assert!(output.contains("50 iters in") && !output.contains("invalid data"), "{output}");
     }
 }
 
 fn run_perftest(tests: &[&str], suits: impl Fn(Setup, &str) -> bool) {
     const ITERATIONS: &str = "64";
     let sandbox = Sandbox::new();
-    let lines: Vec<_> = tests
-        .iter()
-        .map(|test| format!("{test} -F -n {ITERATIONS}"))
-        .collect();
+    let lines: Vec<_> = tests.iter().map(|test| format!("{test} -F -n {ITERATIONS}")).collect();
     for (setup, line) in plan(&lines, suits) {
         let [_, client] = sandbox.run_pair(setup, line);
-        let results = client
-            .lines()
-            .skip_while(|line| !line.contains("#iterations"));
-        let iterations = results
-            .filter_map(|line| line.split_whitespace().nth(1)?.parse::<u32>().ok())
-            .next();
-        assert!(
-            iterations >= ITERATIONS.parse().ok(),
-            "{setup:?} {line}: {client}"
-        );
+        let results = client.lines().skip_while(|line| !line.contains("#iterations"));
+        let iterations =
+            results.filter_map(|line| line.split_whitespace().nth(1)?.parse::<u32>().ok()).next();
+        assert!(iterations >= ITERATIONS.parse().ok(), "{setup:?} {line}: {client}");
     }
 }
 
@@ -136,9 +115,6 @@ fn perftest_measures_latency() {
 
 #[test]
 fn perftest_measures_atomics_where_the_chip_has_them() {
-    let tests = [
-        "ib_atomic_bw -A FETCH_AND_ADD",
-        "ib_atomic_bw -A CMP_AND_SWAP",
-    ];
+    let tests = ["ib_atomic_bw -A FETCH_AND_ADD", "ib_atomic_bw -A CMP_AND_SWAP"];
     run_perftest(&tests, |setup, _| setup.chip != "p4");
 }

@@ -36,19 +36,8 @@ struct Poller {
 
 impl Poller {
     fn new() -> (Self, Arc<Cq>) {
-        let cq = Arc::new(Cq {
-            mailbox: Mailbox::new(0),
-            cqe: AtomicBool::new(false),
-        });
-        (
-            Self {
-                cq: cq.clone(),
-                link: None,
-                cqe_is_spent: false,
-                stopped: false,
-            },
-            cq,
-        )
+        let cq = Arc::new(Cq { mailbox: Mailbox::new(0), cqe: AtomicBool::new(false) });
+        (Self { cq: cq.clone(), link: None, cqe_is_spent: false, stopped: false }, cq)
     }
 
     fn read_mail(&mut self) {
@@ -154,9 +143,7 @@ fn no_letter_waits_behind_a_lowered_flag() {
             .map(|it| spawn(move || it.send(Mail::Stopped(Handle))));
         mailbox.set(attention::FAILED, true);
         let early = mailbox.collect().len();
-        senders
-            .into_iter()
-            .for_each(|sender| sender.join().unwrap());
+        senders.into_iter().for_each(|sender| sender.join().unwrap());
         let flag = if early < 2 { attention::MAIL } else { 0 };
         assert_eq!(mailbox.attention(), attention::FAILED | flag);
         assert_eq!(early + mailbox.collect().len(), 2);

@@ -34,9 +34,7 @@ unsafe fn verbs_ioctl(node: &Node, request: c_ulong, header: *mut u8) -> io::Res
     // the addresses in it.
     unsafe {
         let length = header.cast::<u16>().read_unaligned();
-        node.file
-            .ioctl(slice::from_raw_parts_mut(header, length.into()))
-            .map(|()| 0)
+        node.file.ioctl(slice::from_raw_parts_mut(header, length.into())).map(|()| 0)
     }
 }
 
@@ -50,15 +48,11 @@ fn map(
     if flags & libc::MAP_SHARED == 0 || flags & libc::MAP_FIXED != 0 {
         return Err(errno(libc::EINVAL));
     }
-    let mapping = node
-        .file
-        .map(offset as u64, length, protection & libc::PROT_WRITE != 0)?;
+    let mapping = node.file.map(offset as u64, length, protection & libc::PROT_WRITE != 0)?;
     // Stock maps its doorbells write-only. Our provider never does, and needs no trap.
     if protection == libc::PROT_WRITE
         && !doorbells_are_plain()
-        && Process::start()?
-            .adapter
-            .is_doorbell(mapping.as_ptr().addr())
+        && Process::start()?.adapter.is_doorbell(mapping.as_ptr().addr())
     {
         #[cfg(target_arch = "x86_64")]
         crate::trap::watch(mapping.as_mut_ptr(), length)?;

@@ -23,11 +23,7 @@ pub fn close_range_with(first: c_uint, last: c_uint, next: impl FnOnce(c_uint) -
     let among_reserved = (first..rest).take_while(|&fd| fd <= last);
     // SAFETY: the program has asked for these to be closed, and `close` spares the reserved.
     uncancellable(|| among_reserved.for_each(|fd| _ = unsafe { close(fd as c_int) }));
-    if (first..rest).contains(&last) {
-        0
-    } else {
-        next(rest)
-    }
+    if (first..rest).contains(&last) { 0 } else { next(rest) }
 }
 
 fn copy_onto(fd: c_int, copy: c_int, next: impl FnOnce() -> c_int) -> c_int {

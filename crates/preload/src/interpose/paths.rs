@@ -60,10 +60,7 @@ unsafe fn open_stream(path: Path, mode: Path, next: impl FnOnce(Path) -> Pointer
 /// The program gets a copy of the node's descriptor, so that `poll` and `O_NONBLOCK` just work.
 fn open_node(name: &str, flags: c_int) -> io::Result<c_int> {
     let process = Process::start()?;
-    let number = process
-        .tree
-        .device_number(name)
-        .ok_or(io::ErrorKind::NotFound)?;
+    let number = process.tree.device_number(name).ok_or(io::ErrorKind::NotFound)?;
     let file = process.host.open(name)?;
     // Nothing of the adapter survives `exec`, so the copy is always closed then.
     let fd = file.as_fd().try_clone_to_owned()?;

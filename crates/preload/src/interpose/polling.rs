@@ -42,9 +42,7 @@ fn is_stock(function: PollCq) -> bool {
     unsafe {
         let mut library: libc::Dl_info = mem::zeroed();
         libc::dladdr(function as *const c_void, &raw mut library) != 0
-            && CStr::from_ptr(library.dli_fname)
-                .to_string_lossy()
-                .contains(STOCK_LIBRARY)
+            && CStr::from_ptr(library.dli_fname).to_string_lossy().contains(STOCK_LIBRARY)
     }
 }
 
@@ -53,10 +51,8 @@ fn real_open_device() -> Option<OpenDevice> {
     // SAFETY: the names are C strings, the symbol has this type, and the caller's own reference
     // keeps the library loaded.
     unsafe {
-        let library = libc::dlopen(
-            c"libibverbs.so.1".as_ptr(),
-            libc::RTLD_LAZY | libc::RTLD_NOLOAD,
-        );
+        let library =
+            libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
         let name = c"ibv_open_device".as_ptr();
         let Some(library) = ptr::NonNull::new(library) else {
             return mem::transmute::<*mut c_void, Option<OpenDevice>>(libc::dlsym(

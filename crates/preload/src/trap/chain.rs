@@ -22,11 +22,7 @@ unsafe extern "C" {
 
 fn action(handler: sighandler_t, flags: c_int) -> Action {
     // SAFETY: zero is valid for every field.
-    Action {
-        sa_sigaction: handler,
-        sa_flags: flags,
-        ..unsafe { mem::zeroed() }
-    }
+    Action { sa_sigaction: handler, sa_flags: flags, ..unsafe { mem::zeroed() } }
 }
 
 fn programs() -> Option<Action> {

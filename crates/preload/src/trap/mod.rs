@@ -28,10 +28,7 @@ static WATCHED: PerProcess<RwLock<BTreeMap<usize, usize>>> = PerProcess::new();
 /// Makes stores to a doorbell page reach the adapter.
 pub fn watch(page: *mut u8, length: usize) -> io::Result<()> {
     chain::install(on_fault)?;
-    WATCHED
-        .get_or_init(RwLock::default)
-        .write()
-        .insert(page.addr(), length);
+    WATCHED.get_or_init(RwLock::default).write().insert(page.addr(), length);
     // SAFETY: the mapping is new, and only the provider will store to it.
     match unsafe { libc::mprotect(page.cast(), length, libc::PROT_READ) } {
         0 => Ok(()),
@@ -56,10 +53,7 @@ unsafe extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut
 fn is_doorbell(address: usize) -> bool {
     let was_watched = WATCHED.get().is_some_and(|pages| {
         let pages = pages.read();
-        pages
-            .range(..=address)
-            .next_back()
-            .is_some_and(|(start, length)| address - start < *length)
+        pages.range(..=address).next_back().is_some_and(|(start, length)| address - start < *length)
     });
     was_watched && Process::running().is_some_and(|process| process.adapter.is_doorbell(address))
 }
@@ -86,13 +80,7 @@ unsafe fn ring(info: &siginfo_t, context: &mut ucontext_t) -> bool {
     let is_alternate = |at: usize| at.wrapping_sub(alternate.ss_sp.addr()) < alternate.ss_size;
     if is_alternate((&raw const value).addr()) && !is_alternate(interrupted) {
         // SAFETY: the thread's own stack is free below the red zone, and signals are blocked.
-        unsafe {
-            ring_on_stack(
-                (interrupted - RED_ZONE) & !(STACK_ALIGNMENT - 1),
-                address,
-                value,
-            )
-        };
+        unsafe { ring_on_stack((interrupted - RED_ZONE) & !(STACK_ALIGNMENT - 1), address, value) };
     } else {
         bnxt_re_software_doorbell(address, value);
     }

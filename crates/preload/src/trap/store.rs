@@ -34,11 +34,7 @@ pub fn decode(byte: impl Fn(usize) -> u8) -> Option<Store> {
     }
     let operands = byte(2);
     let (mode, register, base) = (operands >> 6, operands >> 3 & 0b111, operands & 0b111);
-    let (fixed, base) = if base == SIB_FOLLOWS {
-        (4, byte(3) & 0b111)
-    } else {
-        (3, base)
-    };
+    let (fixed, base) = if base == SIB_FOLLOWS { (4, byte(3) & 0b111) } else { (3, base) };
     let displacement = match (mode, base) {
         (0, NO_BASE) | (2, _) => 4,
         (0, _) => 0,
@@ -46,10 +42,7 @@ pub fn decode(byte: impl Fn(usize) -> u8) -> Option<Store> {
         _ => return None,
     };
     let number = register | (prefix & REX_R) << 1;
-    Some(Store {
-        source: REGISTERS[usize::from(number)] as usize,
-        length: fixed + displacement,
-    })
+    Some(Store { source: REGISTERS[usize::from(number)] as usize, length: fixed + displacement })
 }
 
 #[cfg(test)]
@@ -67,10 +60,7 @@ mod tests {
             (&[0x48, 0x89, 0x1c, 0xc5, 0, 0, 0, 0], libc::REG_RBX), // mov %rbx,(,%rax,8)
         ];
         for (bytes, source) in cases {
-            let expected = Store {
-                source: source as usize,
-                length: bytes.len(),
-            };
+            let expected = Store { source: source as usize, length: bytes.len() };
             assert_eq!(decode(|index| bytes[index]), Some(expected));
         }
     }

@@ -48,10 +48,7 @@ mod requests;
 #[cfg(test)]
 mod tests;
 
-#[allow(
-    ambiguous_glob_reexports,
-    reason = "each has its own tables for the test"
-)]
+#[allow(ambiguous_glob_reexports, reason = "each has its own tables for the test")]
 pub use attributes::*;
 pub use objects::*;
 pub use requests::*;

@@ -29,24 +29,15 @@ fn assert_in_c(facts: impl IntoIterator<Item = (String, usize)>) {
         .stdin(Stdio::piped())
         .spawn()
         .expect("a C compiler is installed");
-    compiler
-        .stdin
-        .take()
-        .unwrap()
-        .write_all(source.as_bytes())
-        .unwrap();
-    assert!(
-        compiler.wait().unwrap().success(),
-        "the headers differ, or are not installed"
-    );
+    compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
+    assert!(compiler.wait().unwrap().success(), "the headers differ, or are not installed");
 }
 
 #[test]
 fn structs_match_the_headers() {
     let mut facts = Vec::new();
-    for Layout { name, size, fields } in [objects::LAYOUTS, requests::LAYOUTS, attributes::LAYOUTS]
-        .into_iter()
-        .flatten()
+    for Layout { name, size, fields } in
+        [objects::LAYOUTS, requests::LAYOUTS, attributes::LAYOUTS].into_iter().flatten()
     {
         facts.extend(size.map(|size| (format!("sizeof(struct {name})"), size)));
         for &(field, offset, size) in *fields {
@@ -61,23 +52,11 @@ fn structs_match_the_headers() {
         ("ibv_sge, length", offset_of!(Sge, length)),
         ("ibv_sge, lkey", offset_of!(Sge, lkey)),
         ("ibv_cq, cqe", offset_of!(objects::ibv_cq_ex, cqe)),
-        (
-            "ibv_cq, async_events_completed",
-            offset_of!(objects::ibv_cq_ex, async_events_completed),
-        ),
-        (
-            "ibv_send_wr, wr.rdma.remote_addr",
-            in_union + wr::REMOTE_ADDR,
-        ),
+        ("ibv_cq, async_events_completed", offset_of!(objects::ibv_cq_ex, async_events_completed)),
+        ("ibv_send_wr, wr.rdma.remote_addr", in_union + wr::REMOTE_ADDR),
         ("ibv_send_wr, wr.rdma.rkey", in_union + wr::RDMA_RKEY),
-        (
-            "ibv_send_wr, wr.atomic.remote_addr",
-            in_union + wr::REMOTE_ADDR,
-        ),
-        (
-            "ibv_send_wr, wr.atomic.compare_add",
-            in_union + wr::COMPARE_ADD,
-        ),
+        ("ibv_send_wr, wr.atomic.remote_addr", in_union + wr::REMOTE_ADDR),
+        ("ibv_send_wr, wr.atomic.compare_add", in_union + wr::COMPARE_ADD),
         ("ibv_send_wr, wr.atomic.swap", in_union + wr::SWAP),
         ("ibv_send_wr, wr.atomic.rkey", in_union + wr::ATOMIC_RKEY),
         ("ibv_send_wr, wr.ud.ah", in_union + wr::AH),
@@ -112,21 +91,9 @@ fn constants_match_the_headers() {
         EVENT_QP_ACCESS_ERR event::QP_ACCESS_ERROR, EVENT_PATH_MIG_ERR event::PATH_MIGRATION_ERROR,
         EVENT_DEVICE_FATAL event::DEVICE_FATAL, EVENT_SRQ_LIMIT_REACHED event::SRQ_LIMIT_REACHED,
     };
-    let named = [
-        requests::CONSTANTS,
-        attributes::CONSTANTS,
-        &shared_with_the_library,
-    ]
-    .concat();
-    let named = named
-        .into_iter()
-        .map(|(name, value)| (name.to_owned(), value));
-    let masks = QpMask::all()
-        .iter_names()
-        .map(|(name, bit)| (format!("IBV_QP_{name}"), bit.bits()));
-    assert_in_c(
-        named
-            .chain(masks)
-            .map(|(name, value)| (name, value as usize)),
-    );
+    let named = [requests::CONSTANTS, attributes::CONSTANTS, &shared_with_the_library].concat();
+    let named = named.into_iter().map(|(name, value)| (name.to_owned(), value));
+    let masks =
+        QpMask::all().iter_names().map(|(name, bit)| (format!("IBV_QP_{name}"), bit.bits()));
+    assert_in_c(named.chain(masks).map(|(name, value)| (name, value as usize)));
 }

@@ -24,10 +24,7 @@ pub struct Channel {
 
 impl Channel {
     pub fn new(readiness: Readiness) -> Self {
-        Self {
-            events: VecDeque::new(),
-            readiness,
-        }
+        Self { events: VecDeque::new(), readiness }
     }
 
     pub fn push(&mut self, queued: Queued) {

@@ -40,14 +40,7 @@ pub fn execute(
         CommandHeader::read_from_prefix(written).map_err(|_| errno(libc::EINVAL))?;
     require(usize::from(header.in_size) <= body.len())?;
     let room = header.out_size.into();
-    Command {
-        board,
-        channel,
-        body,
-        room,
-        memory,
-    }
-    .run(wire, header.command)
+    Command { board, channel, body, room, memory }.run(wire, header.command)
 }
 
 struct Command<'a> {
@@ -80,9 +73,7 @@ impl Command<'_> {
             command::ACCEPT => self.accept(wire, self.body()?),
             command::REJECT => self.reject(wire, self.body()?),
             command::NOTIFY => self.notify(wire, self.body()?),
-            command::DISCONNECT => self
-                .board
-                .disconnect(wire, self.own(self.body::<Id>()?.id)?),
+            command::DISCONNECT => self.board.disconnect(wire, self.own(self.body::<Id>()?.id)?),
             // The hardware has no multicast.
             command::JOIN_IP_MCAST | command::JOIN_MCAST => Err(errno(libc::EOPNOTSUPP)),
             command::LEAVE_MCAST => Err(errno(libc::ENOENT)),
@@ -120,8 +111,7 @@ impl Command<'_> {
     fn create(&mut self, create: CreateId) -> io::Result<()> {
         self.reply(create.response, |this| {
             let id =
-                this.board
-                    .create(this.channel, create.uid, create.port_space, create.qp_type)?;
+                this.board.create(this.channel, create.uid, create.port_space, create.qp_type)?;
             Ok(Id { id })
         })
     }
@@ -143,9 +133,7 @@ impl Command<'_> {
 
     fn get_event(&mut self, get: GetEvent) -> io::Result<()> {
         self.reply(get.response, |this| {
-            this.board
-                .next_event(this.channel)
-                .ok_or_else(|| errno(libc::EAGAIN))
+            this.board.next_event(this.channel).ok_or_else(|| errno(libc::EAGAIN))
         })
     }
 
@@ -193,8 +181,7 @@ impl Command<'_> {
     fn resolve_ip(&mut self, resolve: ResolveIp) -> io::Result<()> {
         let source = (resolve.source.family != 0).then(|| ip_address(&resolve.source));
         let (source, destination) = (source.transpose()?, ip_address(&resolve.destination)?);
-        self.board
-            .resolve_address(self.own(resolve.id)?, source, destination)
+        self.board.resolve_address(self.own(resolve.id)?, source, destination)
     }
 
     fn resolve_address(&mut self, resolve: ResolveAddr) -> io::Result<()> {
@@ -221,9 +208,7 @@ impl Command<'_> {
         query: Query,
         describe: fn(&Endpoint) -> T,
     ) -> io::Result<()> {
-        self.reply(query.response, |this| {
-            Ok(describe(this.endpoint(query.id)?.0))
-        })
+        self.reply(query.response, |this| Ok(describe(this.endpoint(query.id)?.0)))
     }
 
     fn query(&mut self, query: Query) -> io::Result<()> {
@@ -238,15 +223,12 @@ impl Command<'_> {
 
     fn query_path(&mut self, query: Query) -> io::Result<()> {
         let path = describe::packed_path(self.endpoint(query.id)?.0);
-        let head = QueryPathReply {
-            path_count: path.is_some().into(),
-            reserved: 0,
-        };
+        let head = QueryPathReply { path_count: path.is_some().into(), reserved: 0 };
         self.reply(query.response, |_| Ok(head))?;
         match path.filter(|path| size_of_val(&head) + size_of_val(path) <= self.room) {
-            Some(path) => self
-                .memory
-                .write(query.response + size_of_val(&head) as u64, path.as_bytes()),
+            Some(path) => {
+                self.memory.write(query.response + size_of_val(&head) as u64, path.as_bytes())
+            }
             None => Ok(()),
         }
     }
@@ -254,15 +236,13 @@ impl Command<'_> {
     fn qp_attributes(&mut self, query: Query) -> io::Result<()> {
         self.reply(query.response, |this| {
             require(query.argument <= QpState::Error as u32)?;
-            this.board
-                .qp_attributes(this.own(query.id)?, query.argument)
+            this.board.qp_attributes(this.own(query.id)?, query.argument)
         })
     }
 
     fn connect(&mut self, wire: &mut Sender, connect: Connect) -> io::Result<()> {
         require(connect.param.valid != 0)?;
-        self.board
-            .connect(wire, self.own(connect.id)?, &connect.param)
+        self.board.connect(wire, self.own(connect.id)?, &connect.param)
     }
 
     fn accept(&mut self, wire: &mut Sender, accept: Accept) -> io::Result<()> {

@@ -16,10 +16,7 @@ pub const MAX_RETRIES: u8 = 15;
 /// The wait that a receipt asks for while the program makes up its mind: about a minute.
 const SERVICE_TIMEOUT: u8 = 24;
 
-const RETRY: Retry = Retry {
-    interval: duration(RESPONSE_TIMEOUT),
-    retries: MAX_RETRIES,
-};
+const RETRY: Retry = Retry { interval: duration(RESPONSE_TIMEOUT), retries: MAX_RETRIES };
 
 /// How long a peer may go on repeating one message.
 pub const REPEAT_SPAN: Duration = RETRY.interval.saturating_mul(MAX_RETRIES as u32 + 1);
@@ -391,25 +388,12 @@ impl Connection {
 
     fn send_ready(&self, wire: &mut Sender) {
         let (local_id, remote_id) = (self.id, self.remote_id);
-        self.send(
-            wire,
-            Message::Ready(Ready {
-                local_id,
-                remote_id,
-            }),
-        );
+        self.send(wire, Message::Ready(Ready { local_id, remote_id }));
     }
 
     fn send_disconnect_reply(&self, wire: &mut Sender) {
         let (local_id, remote_id) = (self.id, self.remote_id);
-        self.send(
-            wire,
-            DisconnectReply {
-                local_id,
-                remote_id,
-            }
-            .into(),
-        );
+        self.send(wire, DisconnectReply { local_id, remote_id }.into());
     }
 
     fn send(&self, wire: &mut Sender, message: Message) {
@@ -422,9 +406,6 @@ impl Connection {
     }
 
     fn datagram(&self, message: &Message) -> Datagram {
-        Datagram {
-            route: self.route,
-            mad: message.to_mad(self.transaction),
-        }
+        Datagram { route: self.route, mad: message.to_mad(self.transaction) }
     }
 }

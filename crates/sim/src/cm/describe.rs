@@ -37,10 +37,7 @@ fn gid_bytes(address: Option<SocketAddr>) -> [u8; 16] {
 /// The local and the remote address. Until there is a peer, the latter has only a family.
 fn addresses(endpoint: &Endpoint) -> [InetAddress; 2] {
     let local = endpoint.local.map(InetAddress::from).unwrap_or_default();
-    let nobody = InetAddress {
-        family: local.family,
-        ..InetAddress::default()
-    };
+    let nobody = InetAddress { family: local.family, ..InetAddress::default() };
     [local, endpoint.remote.map_or(nobody, InetAddress::from)]
 }
 
@@ -134,9 +131,7 @@ fn address_reply(endpoint: &Endpoint, ends: [&[u8]; 2]) -> QueryAddrReply {
 
 /// The way to the peer.
 pub fn address_vector(platform: &Platform, endpoint: &Endpoint) -> AhAttr {
-    let index = endpoint
-        .local
-        .and_then(|local| platform.gid_index(local.ip()));
+    let index = endpoint.local.and_then(|local| platform.gid_index(local.ip()));
     AhAttr {
         dgid: gid_bytes(endpoint.remote),
         flow_label: endpoint.flow_label(),
@@ -170,30 +165,19 @@ pub fn qp_attributes(
     };
     let initial = |mask| with(mask | QpMask::PKEY_INDEX | QpMask::PORT);
     if endpoint.qp_type == UD {
-        return Ok(QpAttr {
-            qkey: UDP_QKEY,
-            ..initial(QpMask::QKEY)
-        });
+        return Ok(QpAttr { qkey: UDP_QKEY, ..initial(QpMask::QKEY) });
     }
     let Some(connection) = connection else {
         return Ok(initial(QpMask::ACCESS_FLAGS));
     };
     let terms = connection.terms;
-    let knows_peer = matches!(
-        connection.state,
-        RequestReceived | ReplySent | ReplyReceived | Established
-    );
+    let knows_peer =
+        matches!(connection.state, RequestReceived | ReplySent | ReplyReceived | Established);
     match state {
         INIT if knows_peer || connection.state == RequestSent => {
             let mut access = Access::REMOTE_WRITE;
-            access.set(
-                Access::REMOTE_READ | Access::REMOTE_ATOMIC,
-                terms.responder_resources > 0,
-            );
-            Ok(QpAttr {
-                qp_access_flags: access.bits(),
-                ..initial(QpMask::ACCESS_FLAGS)
-            })
+            access.set(Access::REMOTE_READ | Access::REMOTE_ATOMIC, terms.responder_resources > 0);
+            Ok(QpAttr { qp_access_flags: access.bits(), ..initial(QpMask::ACCESS_FLAGS) })
         }
         RTR if knows_peer => {
             let path = QpMask::AV | QpMask::PATH_MTU | QpMask::DEST_QPN | QpMask::RQ_PSN;

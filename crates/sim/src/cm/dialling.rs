@@ -45,11 +45,7 @@ impl Attempt {
             _ if now >= self.give_up => station.id(),
             _ => return None,
         };
-        Some(Route {
-            station,
-            local: self.source.ip(),
-            remote,
-        })
+        Some(Route { station, local: self.source.ip(), remote })
     }
 }
 

@@ -127,17 +127,13 @@ impl Endpoint {
     pub fn set_reusable(&mut self, platform: &Platform, reusable: bool) -> io::Result<()> {
         require(self.stage == Stage::Idle || reusable && self.stage != Stage::Listening)?;
         self.reusable = reusable;
-        self.amend_claim(platform, |claim| {
-            claim.usage.set(PortUse::REUSABLE, reusable)
-        })
+        self.amend_claim(platform, |claim| claim.usage.set(PortUse::REUSABLE, reusable))
     }
 
     pub fn set_one_family(&mut self, platform: &Platform, one_family: bool) -> io::Result<()> {
         require(matches!(self.stage, Stage::Idle | Stage::Bound))?;
         self.one_family = Some(one_family);
-        self.amend_claim(platform, |claim| {
-            claim.usage.set(PortUse::ONE_FAMILY, one_family)
-        })
+        self.amend_claim(platform, |claim| claim.usage.set(PortUse::ONE_FAMILY, one_family))
     }
 
     pub fn bind(&mut self, platform: &Platform, mut address: SocketAddr) -> io::Result<()> {
@@ -214,16 +210,10 @@ impl Endpoint {
         if self.stage != Stage::Bound {
             self.bind(platform, source.unwrap_or((wildcard, 0).into()))?;
         }
-        let bound = self
-            .local
-            .filter(|local| local.is_ipv4() == destination.is_ipv4());
+        let bound = self.local.filter(|local| local.is_ipv4() == destination.is_ipv4());
         let mut local = bound.ok_or_else(|| errno(libc::EINVAL))?;
         if destination.ip() == wildcard {
-            destination.set_ip(if self.has_device() {
-                local.ip()
-            } else {
-                loopback
-            });
+            destination.set_ip(if self.has_device() { local.ip() } else { loopback });
         }
         self.remote = Some(destination);
         if platform.gid_index(destination.ip()).is_none() {
@@ -260,11 +250,7 @@ impl Endpoint {
 
 fn claim_any_port(station: &Station, claim: &mut PortClaim) -> io::Result<PortTicket> {
     let start = fastrand::usize(..EPHEMERAL_PORTS.len());
-    for port in EPHEMERAL_PORTS
-        .cycle()
-        .skip(start)
-        .take(EPHEMERAL_PORTS.len())
-    {
+    for port in EPHEMERAL_PORTS.cycle().skip(start).take(EPHEMERAL_PORTS.len()) {
         claim.port = port;
         match station.claim_port(claim, None) {
             Err(error) if is_taken(&error) => {}
@@ -275,8 +261,5 @@ fn claim_any_port(station: &Station, claim: &mut PortClaim) -> io::Result<PortTi
 }
 
 fn is_taken(error: &io::Error) -> bool {
-    matches!(
-        error.raw_os_error(),
-        Some(libc::EADDRINUSE | libc::EADDRNOTAVAIL)
-    )
+    matches!(error.raw_os_error(), Some(libc::EADDRINUSE | libc::EADDRNOTAVAIL))
 }

@@ -29,10 +29,7 @@ pub struct Manager {
 impl Manager {
     /// IDs follow `seed`, so that those of different adapters differ in a capture.
     pub fn new(seed: u32) -> Self {
-        Self {
-            last_id: seed,
-            ..Self::default()
-        }
+        Self { last_id: seed, ..Self::default() }
     }
 
     fn new_id(&mut self) -> CommId {
@@ -118,10 +115,8 @@ impl Manager {
         }
         if let Message::Disconnect(_) = message {
             // Our reply was lost, and the connection has been forgotten since.
-            let reply = Message::from(DisconnectReply {
-                local_id: receiver_id,
-                remote_id: sender_id,
-            });
+            let reply =
+                Message::from(DisconnectReply { local_id: receiver_id, remote_id: sender_id });
             let mad = reply.to_mad(transaction);
             wire.send(Datagram { mad, ..datagram });
             return None;
@@ -151,13 +146,8 @@ impl Manager {
 
     /// Ends every exchange with an adapter whose process has died.
     pub fn bury(&mut self, wire: &mut Sender, station: StationId) -> Vec<(CommId, Report)> {
-        let bereaved = self
-            .connections
-            .values()
-            .filter(|c| c.route.station == station);
-        let mut farewells: Vec<_> = bereaved
-            .filter_map(|c| Some((c.id, c.farewell()?)))
-            .collect();
+        let bereaved = self.connections.values().filter(|c| c.route.station == station);
+        let mut farewells: Vec<_> = bereaved.filter_map(|c| Some((c.id, c.farewell()?))).collect();
         farewells.sort_by_key(|(id, _)| *id);
         let deliver = |(id, message)| {
             let transaction = wire.transaction();

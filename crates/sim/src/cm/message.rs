@@ -2,10 +2,7 @@
 
 use crate::services::mad::{Class, DATA_SIZE, Mad, method};
 
-pub const CLASS: Class = Class {
-    number: 0x07,
-    version: 2,
-};
+pub const CLASS: Class = Class { number: 0x07, version: 2 };
 
 /// A communication ID: one end's name for a connection.
 pub type CommId = u32;
@@ -236,19 +233,13 @@ messages! {
 
 impl Reject {
     pub fn because(reason: u16) -> Self {
-        Self {
-            reason,
-            ..Self::default()
-        }
+        Self { reason, ..Self::default() }
     }
 }
 
 impl LookupReply {
     pub fn with_status(status: u8) -> Self {
-        Self {
-            status,
-            ..Self::default()
-        }
+        Self { status, ..Self::default() }
     }
 }
 

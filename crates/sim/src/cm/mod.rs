@@ -111,11 +111,7 @@ impl Management {
 
     /// When [`expire`](Self::expire) next has work.
     pub fn deadline(&self) -> Option<Instant> {
-        let deadlines = [
-            self.services.deadline(),
-            self.board.deadline(),
-            self.next_roll_call,
-        ];
+        let deadlines = [self.services.deadline(), self.board.deadline(), self.next_roll_call];
         deadlines.into_iter().flatten().min()
     }
 
@@ -125,8 +121,7 @@ impl Management {
             self.deliver(delivery, now);
         }
         if self.board.deadline().is_some_and(|due| due <= now) {
-            self.board
-                .expire(&mut self.services.sender(self.agent, now));
+            self.board.expire(&mut self.services.sender(self.agent, now));
             self.watch_peers(now);
         }
         if self.next_roll_call.is_some_and(|due| due <= now) {

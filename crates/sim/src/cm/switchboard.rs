@@ -173,16 +173,10 @@ impl Switchboard {
         param: &ConnParam,
     ) -> io::Result<()> {
         let (endpoint, _) = self.endpoint(handle);
-        let route = endpoint
-            .route()
-            .filter(|_| endpoint.stage == Stage::RouteResolved);
+        let route = endpoint.route().filter(|_| endpoint.stage == Stage::RouteResolved);
         let (source, destination) = route.ok_or_else(|| errno(libc::EINVAL))?;
-        let call = Call {
-            space: endpoint.space,
-            source,
-            destination,
-            private_data: param.private_data(),
-        };
+        let call =
+            Call { space: endpoint.space, source, destination, private_data: param.private_data() };
         let opening = translate::opening(endpoint, &call, param)?;
         endpoint.stage = Stage::Connecting;
         self.dial(wire, Attempt::new(handle, opening, &call, wire.now()));
@@ -200,11 +194,7 @@ impl Switchboard {
 
     /// When [`expire`](Self::expire) next has work.
     pub fn deadline(&self) -> Option<Instant> {
-        self.waiting
-            .deadline()
-            .into_iter()
-            .chain(self.manager.deadline())
-            .min()
+        self.waiting.deadline().into_iter().chain(self.manager.deadline()).min()
     }
 
     pub fn expire(&mut self, wire: &mut Sender) {
@@ -249,10 +239,7 @@ impl Switchboard {
             let reply = translate::lookup_reply(endpoint, &param.copied().unwrap_or_default())?;
             return self.act(handle, |connection| connection.answer(wire, reply));
         }
-        match param
-            .map(|param| translate::reply(endpoint, param))
-            .transpose()?
-        {
+        match param.map(|param| translate::reply(endpoint, param)).transpose()? {
             Some(reply) => self.act(handle, |connection| connection.reply(wire, reply)),
             None => self.act(handle, |connection| connection.confirm(wire)),
         }
@@ -272,10 +259,8 @@ impl Switchboard {
             };
             return self.act(handle, |connection| connection.answer(wire, refusal));
         }
-        let reject = Reject {
-            private_data: translate::private_data(data)?,
-            ..Reject::because(reason)
-        };
+        let reject =
+            Reject { private_data: translate::private_data(data)?, ..Reject::because(reason) };
         self.act(handle, |connection| connection.reject(wire, reject))
     }
 
@@ -288,10 +273,7 @@ impl Switchboard {
 
     /// The program has seen data arrive on the connection.
     pub fn establish(&mut self, wire: &mut Sender, handle: Handle) -> io::Result<()> {
-        if self
-            .connection(handle)
-            .is_some_and(|c| c.state == State::Established)
-        {
+        if self.connection(handle).is_some_and(|c| c.state == State::Established) {
             return Err(errno(libc::EISCONN));
         }
         self.act(handle, |connection| connection.establish(wire))?;
@@ -355,10 +337,9 @@ impl Switchboard {
     /// Gives a request or a lookup to its listener, under a new ID.
     fn admit(&mut self, wire: &mut Sender, connection: CommId, opening: &Message) {
         let (call, request) = match opening {
-            Message::Request(request) if request.transport == RELIABLE_CONNECTION => (
-                Call::parse(request.service_id, &request.private_data),
-                Some(request),
-            ),
+            Message::Request(request) if request.transport == RELIABLE_CONNECTION => {
+                (Call::parse(request.service_id, &request.private_data), Some(request))
+            }
             Message::Lookup(lookup) => (Call::parse(lookup.service_id, &lookup.private_data), None),
             _ => (None, None),
         };
@@ -396,9 +377,7 @@ impl Switchboard {
         self.manager.update(id, |connection| {
             let reject = Reject::because(reject_reason::INVALID_SERVICE_ID);
             let refusal = LookupReply::with_status(lookup_status::UNSUPPORTED);
-            connection
-                .reject(wire, reject)
-                .or_else(|_| connection.answer(wire, refusal))
+            connection.reject(wire, reject).or_else(|_| connection.answer(wire, refusal))
         });
         self.manager.abandon(wire, id);
     }

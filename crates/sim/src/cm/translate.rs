@@ -97,11 +97,7 @@ pub fn lookup_reply(endpoint: &Endpoint, param: &ConnParam) -> io::Result<Lookup
 
 /// An event with no parameters, and as yet no ID.
 pub fn bare_event(kind: u32, status: i32) -> Event {
-    Event {
-        kind,
-        status,
-        ..Event::default()
-    }
+    Event { kind, status, ..Event::default() }
 }
 
 fn event_with(kind: u32, status: i32, param: impl IntoBytes + Immutable) -> Event {
@@ -167,20 +163,17 @@ pub fn notice_event(platform: &Platform, endpoint: &Endpoint, notice: Notice) ->
         }
         Notice::LookupAnswered(reply) => {
             let (kind, way) = match reply.status {
-                lookup_status::SUCCESS => (
-                    event::ESTABLISHED,
-                    describe::address_vector(platform, endpoint),
-                ),
+                lookup_status::SUCCESS => {
+                    (event::ESTABLISHED, describe::address_vector(platform, endpoint))
+                }
                 _ => (event::UNREACHABLE, AhAttr::default()),
             };
             let param = ud_param(&reply.private_data, reply.qp_number, reply.qkey, way);
             event_with(kind, reply.status.into(), param)
         }
-        Notice::Rejected(reject) => event_with(
-            event::REJECTED,
-            reject.reason.into(),
-            conn_param(&reject.private_data),
-        ),
+        Notice::Rejected(reject) => {
+            event_with(event::REJECTED, reject.reason.into(), conn_param(&reject.private_data))
+        }
         Notice::Established => bare_event(event::ESTABLISHED, 0),
         Notice::Unreachable => bare_event(event::UNREACHABLE, -libc::ETIMEDOUT),
         Notice::Disconnected => bare_event(event::DISCONNECTED, 0),

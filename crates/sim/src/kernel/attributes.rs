@@ -35,21 +35,11 @@ impl<'a> Attributes<'a> {
     /// Checks `bytes`, a whole number of attributes, against what a method knows and needs.
     pub fn new(bytes: &'a mut [u8], specs: &'static [Spec], caller: Caller) -> Result<Self> {
         let list = <[Unalign<Attribute>]>::mut_from_bytes(bytes).map_err(|_| EINVAL)?;
-        let attributes = Self {
-            list,
-            specs,
-            caller,
-        };
+        let attributes = Self { list, specs, caller };
         for (position, attribute) in attributes.all().enumerate() {
             let id = attribute.attr_id;
             require(attribute.flags & !(MANDATORY | VALID_OUTPUT) == 0, EINVAL)?;
-            require(
-                attributes
-                    .all()
-                    .take(position)
-                    .all(|earlier| earlier.attr_id != id),
-                EINVAL,
-            )?;
+            require(attributes.all().take(position).all(|earlier| earlier.attr_id != id), EINVAL)?;
             match attributes.use_of(id) {
                 None => require(attribute.flags & MANDATORY == 0, EPROTONOSUPPORT)?,
                 Some(Use::Handle) => require(attribute.len == 0, EINVAL)?,
@@ -62,9 +52,7 @@ impl<'a> Attributes<'a> {
             }
         }
         require(
-            specs
-                .iter()
-                .all(|&(id, _, needed)| !needed || attributes.find(id).is_some()),
+            specs.iter().all(|&(id, _, needed)| !needed || attributes.find(id).is_some()),
             EINVAL,
         )?;
         Ok(attributes)
@@ -75,10 +63,7 @@ impl<'a> Attributes<'a> {
     }
 
     fn use_of(&self, id: u16) -> Option<Use> {
-        self.specs
-            .iter()
-            .find(|spec| spec.0 == id)
-            .map(|spec| spec.1)
+        self.specs.iter().find(|spec| spec.0 == id).map(|spec| spec.1)
     }
 
     fn find(&self, id: u16) -> Option<Attribute> {
@@ -86,10 +71,8 @@ impl<'a> Attributes<'a> {
     }
 
     fn update(&mut self, id: u16, change: impl FnOnce(&mut Attribute)) {
-        if let Some(attribute) = self
-            .list
-            .iter_mut()
-            .find(|attribute| attribute.get().attr_id == id)
+        if let Some(attribute) =
+            self.list.iter_mut().find(|attribute| attribute.get().attr_id == id)
         {
             attribute.update(change);
         }
@@ -112,8 +95,7 @@ impl<'a> Attributes<'a> {
     }
 
     pub fn optional_handle(&self, id: u16) -> Option<u32> {
-        self.find(id)
-            .map(|attribute| attribute.data.try_into().unwrap_or(u32::MAX))
+        self.find(id).map(|attribute| attribute.data.try_into().unwrap_or(u32::MAX))
     }
 
     pub fn handle(&self, id: u16) -> u32 {
@@ -152,8 +134,6 @@ impl<'a> Attributes<'a> {
             Some(Use::Handle) => attribute.data.as_bytes().to_vec(),
             Some(Use::Out(_)) | None => Vec::new(),
         };
-        self.all()
-            .map(|attribute| (attribute.attr_id, contents(attribute)))
-            .collect()
+        self.all().map(|attribute| (attribute.attr_id, contents(attribute))).collect()
     }
 }

@@ -57,8 +57,7 @@ impl DriverData<'_> {
 
     /// Leaves the rest of the room untouched.
     pub fn reply(&self, reply: &[u8]) {
-        self.output
-            .write(0, &reply[..reply.len().min(self.output.len())]);
+        self.output.write(0, &reply[..reply.len().min(self.output.len())]);
     }
 }
 
@@ -104,21 +103,12 @@ impl Command<'_> {
         let [comp_mask, flags]: [u32; 2] =
             zero_extended(plain.get(mask_offset..).unwrap_or_default());
         require(comp_mask == 0, EINVAL)?;
-        Ok((
-            zero_extended(&plain),
-            Extras {
-                flags: flags.into(),
-                event_file: None,
-            },
-        ))
+        Ok((zero_extended(&plain), Extras { flags: flags.into(), event_file: None }))
     }
 
     fn reply_extended(&self, plain: impl IntoBytes + Immutable) {
         let length = self.reply_length(size_of_val(&plain) + size_of::<ExModifyQpReply>());
-        let tail = ExModifyQpReply {
-            comp_mask: 0,
-            response_length: length,
-        };
+        let tail = ExModifyQpReply { comp_mask: 0, response_length: length };
         fill(self.output, &[plain.as_bytes(), tail.as_bytes()].concat());
     }
 }
@@ -143,10 +133,7 @@ pub fn sizes(model: Model, number: u32) -> Result<(usize, usize)> {
         (size_of::<Request>(), size_of::<Reply>())
     }
     require(number & !(EXTENDED | NUMBER_MASK) == 0, EOPNOTSUPP)?;
-    require(
-        number & EXTENDED == 0 || model.linux > Linux::V5_10,
-        EOPNOTSUPP,
-    )?;
+    require(number & EXTENDED == 0 || model.linux > Linux::V5_10, EOPNOTSUPP)?;
     Ok(match number {
         GET_CONTEXT => of::<Bare, GetContextReply>(),
         QUERY_DEVICE => of::<Bare, QueryDeviceReply>(),
@@ -166,10 +153,7 @@ pub fn sizes(model: Model, number: u32) -> Result<(usize, usize)> {
         CREATE_SRQ => of::<CreateSrq, CreateSrqReply>(),
         MODIFY_SRQ => of::<ModifySrq, ()>(),
         QUERY_SRQ => of::<HandleWithReply, QuerySrqReply>(),
-        EX_QUERY_DEVICE => (
-            size_of::<ExQueryDevice>(),
-            offset_of!(ExQueryDeviceReply, odp_caps),
-        ),
+        EX_QUERY_DEVICE => (size_of::<ExQueryDevice>(), offset_of!(ExQueryDeviceReply, odp_caps)),
         EX_CREATE_CQ => of::<CreateCq, (CreateCqReply, ExModifyQpReply)>(),
         EX_CREATE_QP => of::<CreateQp, (CreateQpReply, ExModifyQpReply)>(),
         EX_MODIFY_QP => of::<ModifyQp, ExModifyQpReply>(),
@@ -186,18 +170,9 @@ impl Session<'_> {
         let (in_words, out_words) = (usize::from(header.in_words), usize::from(header.out_words));
         let (body, core_in, address, room, core_out) = if header.command & EXTENDED == 0 {
             require(in_words * WORD == bytes.len(), EINVAL)?;
-            require(
-                rest.len() >= least_in && out_words * WORD >= least_out,
-                ENOSPC,
-            )?;
+            require(rest.len() >= least_in && out_words * WORD >= least_out, ENOSPC)?;
             let room = if least_out == 0 { 0 } else { out_words * WORD };
-            (
-                rest,
-                least_in,
-                zero_extended::<Bare>(rest).response,
-                room,
-                least_out,
-            )
+            (rest, least_in, zero_extended::<Bare>(rest).response, room, least_out)
         } else {
             let (extension, body) = ExtendedHeader::read_from_prefix(rest).map_err(|_| EINVAL)?;
             let (core_in, core_out) = (in_words * EXTENDED_WORD, out_words * EXTENDED_WORD);
@@ -207,29 +182,15 @@ impl Session<'_> {
                 EINVAL,
             )?;
             require(core_in >= least_in, ENOSPC)?;
-            require(
-                extension.reserved == 0 && (extension.response == 0) == (room == 0),
-                EINVAL,
-            )?;
+            require(extension.reserved == 0 && (extension.response == 0) == (room == 0), EINVAL)?;
             require(room == 0 || core_out >= least_out, ENOSPC)?;
             (body, core_in, extension.response, room, core_out)
         };
         let (input, driver_input) = body.split_at(core_in);
-        let (output, driver_output) = self
-            .caller
-            .buffer(address, room)
-            .ok_or(EFAULT)?
-            .split(core_out);
-        let driver = DriverData {
-            input: driver_input,
-            output: driver_output,
-        };
-        self.execute(&Command {
-            number: header.command,
-            input,
-            output,
-            driver,
-        })
+        let (output, driver_output) =
+            self.caller.buffer(address, room).ok_or(EFAULT)?.split(core_out);
+        let driver = DriverData { input: driver_input, output: driver_output };
+        self.execute(&Command { number: header.command, input, output, driver })
     }
 
     pub(super) fn execute(&mut self, command: &Command) -> Result {
@@ -241,10 +202,7 @@ impl Session<'_> {
         if command.number == GET_CONTEXT {
             self.get_context(&command.driver)?;
             let async_fd = self.context.create_async_file()?;
-            command.reply(GetContextReply {
-                async_fd,
-                num_comp_vectors: COMPLETION_VECTORS,
-            });
+            command.reply(GetContextReply { async_fd, num_comp_vectors: COMPLETION_VECTORS });
             return Ok(());
         }
         self.require_context()?;
@@ -274,31 +232,25 @@ impl Session<'_> {
             CREATE_COMP_CHANNEL => command.reply(self.context.create_channel()?),
             CREATE_CQ => command.reply(self.create_cq(&command.request(), extras, data)?),
             RESIZE_CQ => command.reply(self.resize_cq(&command.request(), data)?),
-            POLL_CQ => command.reply(
-                self.finish_resize(command.handle_after_response())
-                    .map(|()| 0_u32)?,
-            ),
+            POLL_CQ => {
+                command.reply(self.finish_resize(command.handle_after_response()).map(|()| 0_u32)?)
+            }
             DESTROY_CQ => command.reply(self.destroy(command.handle_after_response(), Kind::Cq)?),
             CREATE_QP => command.reply(self.create_qp(&command.request(), extras, data)?),
             QUERY_QP => command.reply(self.query_qp(command.handle_after_response())?),
             MODIFY_QP => {
                 let base: ModifyQp = command.request();
                 require(base.attr_mask & Mask::RATE_LIMIT.bits() == 0, EOPNOTSUPP)?;
-                self.modify_qp(&ExModifyQp {
-                    base,
-                    ..ExModifyQp::default()
-                })?;
+                self.modify_qp(&ExModifyQp { base, ..ExModifyQp::default() })?;
             }
             DESTROY_QP => command.reply(
-                self.destroy(command.handle_after_response(), Kind::Qp)?
-                    .async_events_reported,
+                self.destroy(command.handle_after_response(), Kind::Qp)?.async_events_reported,
             ),
             CREATE_SRQ => command.reply(self.create_srq(&command.request(), extras, data)?),
             MODIFY_SRQ => self.modify_srq(&command.request())?,
             QUERY_SRQ => command.reply(self.query_srq(command.handle_after_response())?),
             DESTROY_SRQ => command.reply(
-                self.destroy(command.handle_after_response(), Kind::Srq)?
-                    .async_events_reported,
+                self.destroy(command.handle_after_response(), Kind::Srq)?.async_events_reported,
             ),
             _ => return Err(EOPNOTSUPP),
         }
@@ -320,10 +272,8 @@ impl Session<'_> {
                 self.modify_qp(&command.request())?;
                 command.reply_extended(());
             }
-            EX_CREATE_FLOW => command.reply(Flow {
-                comp_mask: 0,
-                flow_handle: self.create_flow(&command.request())?,
-            }),
+            EX_CREATE_FLOW => command
+                .reply(Flow { comp_mask: 0, flow_handle: self.create_flow(&command.request())? }),
             EX_DESTROY_FLOW => {
                 _ = self.destroy(command.request::<Flow>().flow_handle, Kind::Flow)?
             }
@@ -333,10 +283,7 @@ impl Session<'_> {
     }
 
     fn query_device_extended(&self, command: &Command) -> Result {
-        require(
-            command.request::<ExQueryDevice>() == ExQueryDevice::default(),
-            EINVAL,
-        )?;
+        require(command.request::<ExQueryDevice>() == ExQueryDevice::default(), EINVAL)?;
         let base = query::device(self.driver.model);
         command.reply(ExQueryDeviceReply {
             base,

@@ -58,11 +58,7 @@ impl Context {
     /// The entries of a ring that is to hold `wanted`, with `spare` more, and `limit` at most.
     pub fn depth(&self, wanted: u32, spare: u32, limit: u32) -> u32 {
         let entries = wanted + spare;
-        let entries = if self.exact_depths {
-            entries
-        } else {
-            entries.next_power_of_two()
-        };
+        let entries = if self.exact_depths { entries } else { entries.next_power_of_two() };
         entries.min(limit + spare)
     }
 
@@ -95,11 +91,8 @@ impl Context {
             return Ok(EventSource::default());
         };
         let reader = duplicate(descriptor)?;
-        let channel = self
-            .channels
-            .iter_mut()
-            .find(|channel| channel.is_read_by(&reader))
-            .ok_or(EBADF)?;
+        let channel =
+            self.channels.iter_mut().find(|channel| channel.is_read_by(&reader)).ok_or(EBADF)?;
         Ok(EventSource::new(Some(channel.attach(reader)?), user_handle))
     }
 
@@ -107,17 +100,11 @@ impl Context {
     pub fn events(&self, descriptor: Option<RawFd>, user_handle: u64) -> Result<EventSource> {
         let file = match descriptor.map(duplicate).transpose()? {
             Some(reader) => Some(
-                self.async_files
-                    .iter()
-                    .find(|(file, _)| file.is_read_by(&reader))
-                    .ok_or(EBADF)?,
+                self.async_files.iter().find(|(file, _)| file.is_read_by(&reader)).ok_or(EBADF)?,
             ),
             None => self.async_files.first(),
         };
-        Ok(EventSource::new(
-            file.map(|(_, queue)| queue.clone()),
-            user_handle,
-        ))
+        Ok(EventSource::new(file.map(|(_, queue)| queue.clone()), user_handle))
     }
 
     pub fn broadcast(&self, event: Event, element: u64) {
@@ -145,9 +132,7 @@ impl Session<'_> {
         let known = wants::EXACT_DEPTHS | wants::VARIABLE_WQES;
         require(!model.is_newest() || wanted & !known == 0, EOPNOTSUPP)?;
         let page = self.context.pages.allocate()?;
-        self.context
-            .offers
-            .insert(driver::SHARED_PAGE, Offer::Writable(page.clone()));
+        self.context.offers.insert(driver::SHARED_PAGE, Offer::Writable(page.clone()));
         self.context.shared_page = Some(page);
         self.context.exact_depths = wanted & wants::EXACT_DEPTHS != 0;
         self.context.variable_wqes = wanted & wants::VARIABLE_WQES != 0 && model.is_p7();
@@ -177,18 +162,12 @@ impl Session<'_> {
 fn offered(model: Model, wanted: u64) -> u64 {
     let flags = [
         (offers::CHIP_ID, true),
-        (
-            offers::WQE_MODE,
-            model.linux == Linux::V6_1 || wanted & wants::VARIABLE_WQES != 0,
-        ),
+        (offers::WQE_MODE, model.linux == Linux::V6_1 || wanted & wants::VARIABLE_WQES != 0),
         (offers::PUSH, model.has_push()),
         (offers::PACING, model.pacing_fifo_depth().is_some()),
         (offers::EXACT_DEPTHS, wanted & wants::EXACT_DEPTHS != 0),
         (offers::MSN_TABLE, model.is_p7()),
         (offers::RATE_LIMIT, model.is_newest()),
     ];
-    flags
-        .into_iter()
-        .filter_map(|(flag, set)| set.then_some(flag))
-        .sum()
+    flags.into_iter().filter_map(|(flag, set)| set.then_some(flag)).sum()
 }

@@ -87,9 +87,7 @@ impl Context {
             return Ok(());
         };
         let room = depth.saturating_sub(driver.fifo_occupancy) << FIFO_ROOM_SHIFT;
-        pages
-            .registers
-            .write(FIFO_REGISTER as usize % page_size(), &room.to_le_bytes())?;
+        pages.registers.write(FIFO_REGISTER as usize % page_size(), &room.to_le_bytes())?;
         let data = PacingData {
             do_pacing: if driver.fifo_occupancy > PACING_THRESHOLD {
                 PACE_ALWAYS
@@ -128,25 +126,14 @@ impl Session<'_> {
             address
         };
         self.driver.pds.insert(pd_id);
-        data.reply(
-            PdReply {
-                pd_id,
-                dpi,
-                doorbell_offset: offset.to_ne_bytes(),
-            }
-            .as_bytes(),
-        );
+        data.reply(PdReply { pd_id, dpi, doorbell_offset: offset.to_ne_bytes() }.as_bytes());
         Ok(context.objects.insert(object))
     }
 
     fn grant(&mut self, kind: Kind, offer: Offer, dpi: u32) -> Granted {
         let mut object = Object::new(kind, 0, []);
         let offset = *object.offset.insert(self.context.offer(offer));
-        Granted {
-            handle: self.context.objects.insert(object),
-            offset,
-            dpi,
-        }
+        Granted { handle: self.context.objects.insert(object), offset, dpi }
     }
 
     pub(super) fn allocate_page(&mut self, page_type: u64) -> Result<Granted> {
@@ -154,10 +141,7 @@ impl Session<'_> {
             alloc_page::TYPE_PUSH => {
                 require(self.driver.model.has_push(), EINVAL)?;
                 require(self.context.push_page.is_none(), EEXIST)?;
-                let (page, dpi) = (
-                    self.context.pages.allocate()?,
-                    self.context.doorbell_dpi() + 1,
-                );
+                let (page, dpi) = (self.context.pages.allocate()?, self.context.doorbell_dpi() + 1);
                 self.context.push_page = Some((page.clone(), dpi));
                 Ok(self.grant(Kind::PushPage, Offer::Writable(page), dpi))
             }
@@ -176,21 +160,15 @@ impl Session<'_> {
     fn pacing_pages(&mut self) -> Result<&PacingPages> {
         if self.context.pacing.is_none() {
             let pages = &self.context.pages;
-            self.context.pacing = Some(PacingPages {
-                registers: pages.allocate()?,
-                data: pages.allocate()?,
-            });
+            self.context.pacing =
+                Some(PacingPages { registers: pages.allocate()?, data: pages.allocate()? });
             self.context.publish_pacing(self.driver)?;
         }
         self.context.pacing.as_ref().ok_or(EINVAL)
     }
 
     pub(super) fn new_toggle(&self) -> Result<Toggle> {
-        let page = self
-            .driver
-            .model
-            .is_p7()
-            .then(|| self.context.pages.allocate());
+        let page = self.driver.model.is_p7().then(|| self.context.pages.allocate());
         Ok(Toggle::new(page.transpose()?))
     }
 
@@ -198,10 +176,7 @@ impl Session<'_> {
         let resources = &self.nic.resources;
         let toggle = match queue_type {
             toggle_page::TYPE_CQ => resources.cqs.get(&id).map(|cq| (cq.context, &cq.toggle)),
-            toggle_page::TYPE_SRQ => resources
-                .srqs
-                .get(&id)
-                .map(|srq| (srq.context, &srq.toggle)),
+            toggle_page::TYPE_SRQ => resources.srqs.get(&id).map(|srq| (srq.context, &srq.toggle)),
             _ => return Err(EOPNOTSUPP),
         };
         // Only the newest driver keeps a context from the pages of others.
@@ -215,14 +190,13 @@ impl Session<'_> {
 
     /// Pins the pages that hold `bytes` at `address`.
     pub(super) fn pin_ring(&mut self, address: u64, bytes: usize) -> Result<Span> {
-        let pages = self
-            .caller
-            .pin(address, bytes.next_multiple_of(page_size()), true)
-            .ok_or(EFAULT)?;
+        let pages =
+            self.caller.pin(address, bytes.next_multiple_of(page_size()), true).ok_or(EFAULT)?;
         if !address.is_multiple_of(page_size() as u64) {
-            self.nic.resources.log.malformed(format_args!(
-                "the ring at {address:#x} does not start on a page"
-            ));
+            self.nic
+                .resources
+                .log
+                .malformed(format_args!("the ring at {address:#x} does not start on a page"));
         }
         Ok(pages.split(bytes).0)
     }

@@ -156,12 +156,7 @@ impl Kernel {
     ) -> Result<Session<'a>> {
         self.count_call()?;
         let context = self.contexts.get_mut(&id).ok_or(EIO)?;
-        Ok(Session {
-            driver: &mut self.driver,
-            context,
-            nic,
-            caller,
-        })
+        Ok(Session { driver: &mut self.driver, context, nic, caller })
     }
 
     pub fn write(
@@ -198,16 +193,12 @@ impl Kernel {
         writable: bool,
     ) -> Result<MmapRaw> {
         self.count_call()?;
-        let (mapping, is_doorbell) = self
-            .contexts
-            .get(&id)
-            .ok_or(EIO)?
-            .map(offset, length, writable)?;
+        let (mapping, is_doorbell) =
+            self.contexts.get(&id).ok_or(EIO)?.map(offset, length, writable)?;
         let address = mapping.as_ptr().addr();
         // The address may be that of a doorbell page which has since been unmapped.
         self.doorbell_pages.remove(&address);
-        self.doorbell_pages
-            .extend(is_doorbell.then_some((address, id)));
+        self.doorbell_pages.extend(is_doorbell.then_some((address, id)));
         Ok(mapping)
     }
 
@@ -215,32 +206,20 @@ impl Kernel {
     pub fn register(&self, address: usize) -> Option<Register<'_>> {
         let offset = address % page_size();
         let context = *self.doorbell_pages.get(&(address - offset))?;
-        let push_page = self
-            .contexts
-            .get(&context)?
-            .push_page
-            .as_ref()
-            .map(|(page, dpi)| (&**page, *dpi));
-        Some(Register {
-            context,
-            offset,
-            push_page,
-        })
+        let push_page =
+            self.contexts.get(&context)?.push_page.as_ref().map(|(page, dpi)| (&**page, *dpi));
+        Some(Register { context, offset, push_page })
     }
 
     /// Shows every context how full the doorbell FIFO is.
     pub fn set_fifo_occupancy(&mut self, occupancy: u32) -> Result {
         self.driver.fifo_occupancy = occupancy;
-        self.contexts
-            .values()
-            .try_for_each(|context| context.publish_pacing(&self.driver))
+        self.contexts.values().try_for_each(|context| context.publish_pacing(&self.driver))
     }
 
     /// Raises an event about the device or its port in every context.
     pub fn broadcast(&self, event: Event, element: u64) {
-        self.contexts
-            .values()
-            .for_each(|context| context.broadcast(event, element));
+        self.contexts.values().for_each(|context| context.broadcast(event, element));
     }
 
     /// Unplugs the device. Every context loses its objects, and its commands fail from now on.
@@ -266,8 +245,6 @@ impl Kernel {
 
     /// The rate limit of a QP, in kbit/s.
     pub fn rate_limit(&self, qp: u32) -> Option<u32> {
-        self.contexts
-            .values()
-            .find_map(|context| context.objects.rate_limit(qp))
+        self.contexts.values().find_map(|context| context.objects.rate_limit(qp))
     }
 }

@@ -34,21 +34,13 @@ impl Session<'_> {
         let mask = Mask::from_bits(base.attr_mask).ok_or(EOPNOTSUPP)?;
         let number = self.context.objects.id(base.qp_handle, Kind::Qp)?;
         let state = check_in_core(base, mask)?;
-        let route = mask
-            .contains(Mask::ADDRESS)
-            .then(|| self.resolve(&base.dest))
-            .transpose()?;
+        let route = mask.contains(Mask::ADDRESS).then(|| self.resolve(&base.dest)).transpose()?;
         // RoCE has no alternate paths.
         require(!mask.contains(Mask::ALTERNATE_PATH), EINVAL)?;
         let qp = self.nic.qps.get_mut(&number).ok_or(EINVAL)?;
         check_in_driver(model, qp, request, mask, state)?;
-        let record = self
-            .context
-            .objects
-            .get(base.qp_handle, Kind::Qp)?
-            .qp
-            .as_mut()
-            .ok_or(EINVAL)?;
+        let record =
+            self.context.objects.get(base.qp_handle, Kind::Qp)?.qp.as_mut().ok_or(EINVAL)?;
         if mask.contains(Mask::RATE_LIMIT) {
             record.rate_limit = request.rate_limit;
         }
@@ -69,11 +61,7 @@ impl Session<'_> {
 
     pub(super) fn query_qp(&mut self, handle: u32) -> Result<QueryQpReply> {
         let object = self.context.objects.get(handle, Kind::Qp)?;
-        let (record, qp) = object
-            .qp
-            .as_ref()
-            .zip(self.nic.qps.get(&object.id))
-            .ok_or(EINVAL)?;
+        let (record, qp) = object.qp.as_ref().zip(self.nic.qps.get(&object.id)).ok_or(EINVAL)?;
         Ok(QueryQpReply {
             qp_state: qp.state() as u8,
             cur_qp_state: qp.state() as u8,
@@ -91,10 +79,7 @@ fn check_in_core(request: &ModifyQp, mask: Mask) -> Result<Option<State>> {
             .then(|| STATES.get(usize::from(code)).copied().ok_or(EINVAL))
             .transpose()
     };
-    require(
-        !mask.contains(Mask::PORT) || request.port_num == PORT,
-        EINVAL,
-    )?;
+    require(!mask.contains(Mask::PORT) || request.port_num == PORT, EINVAL)?;
     state(Mask::CURRENT_STATE, request.cur_qp_state)?;
     let wanted = state(Mask::STATE, request.qp_state)?;
     let controlled = mask.contains(Mask::QKEY) && request.qkey & CONTROLLED_QKEY != 0;
@@ -113,16 +98,10 @@ fn check_in_driver(
     let has_rate = mask.contains(Mask::RATE_LIMIT);
     require(!has_rate || model.is_newest(), EOPNOTSUPP)?;
     // Without a state the table is not consulted.
-    require(
-        state.is_none_or(|state| state_table::allows(service, now, state, mask)),
-        EINVAL,
-    )?;
+    require(state.is_none_or(|state| state_table::allows(service, now, state, mask)), EINVAL)?;
     if has_rate {
         require(service == Service::Reliable, EOPNOTSUPP)?;
-        require(
-            request.rate_limit == 0 || RATE_LIMITS.contains(&request.rate_limit),
-            EINVAL,
-        )?;
+        require(request.rate_limit == 0 || RATE_LIMITS.contains(&request.rate_limit), EINVAL)?;
     }
     require(
         !mask.contains(Mask::PEER_FETCHES) || request.base.max_dest_rd_atomic <= MAX_FETCHES,
@@ -145,17 +124,10 @@ fn remember(
     state: Option<State>,
 ) {
     let mut forced = Access::LOCAL_WRITE;
-    forced.set(
-        Access::REMOTE_READ | Access::REMOTE_WRITE,
-        !model.is_newest(),
-    );
+    forced.set(Access::REMOTE_READ | Access::REMOTE_WRITE, !model.is_newest());
     let request = ModifyQp {
         qp_access_flags: (Access::from_bits_truncate(request.qp_access_flags) | forced).bits(),
-        dest: QpDest {
-            is_global: 1,
-            port_num: 0,
-            ..request.dest
-        },
+        dest: QpDest { is_global: 1, port_num: 0, ..request.dest },
         max_rd_atomic: request.max_rd_atomic.clamp(1, MAX_FETCHES),
         max_dest_rd_atomic: request.max_dest_rd_atomic.max(1),
         dest_qp_num: request.dest_qp_num & MASK_24,

@@ -50,15 +50,7 @@ impl Object {
     /// `parents` are the handles of the objects that it keeps alive.
     pub fn new(kind: Kind, id: u32, parents: impl IntoIterator<Item = u32>) -> Self {
         let parents = parents.into_iter().collect();
-        Self {
-            kind,
-            id,
-            offset: None,
-            is_resizing: false,
-            qp: None,
-            parents,
-            children: 0,
-        }
+        Self { kind, id, offset: None, is_resizing: false, qp: None, parents, children: 0 }
     }
 }
 
@@ -76,9 +68,7 @@ impl Objects {
     /// Returns the object's handle.
     pub fn insert(&mut self, object: Object) -> u32 {
         for parent in &object.parents {
-            self.table
-                .entry(*parent)
-                .and_modify(|parent| parent.children += 1);
+            self.table.entry(*parent).and_modify(|parent| parent.children += 1);
         }
         while self.table.contains_key(&self.next_handle) {
             self.next_handle = self.next_handle.wrapping_add(1);
@@ -104,9 +94,7 @@ impl Objects {
         require(self.get(handle, kind)?.children == 0, EBUSY)?;
         let object = self.table.remove(&handle).ok_or(ENOENT)?;
         for parent in &object.parents {
-            self.table
-                .entry(*parent)
-                .and_modify(|parent| parent.children -= 1);
+            self.table.entry(*parent).and_modify(|parent| parent.children -= 1);
         }
         Ok(object)
     }
@@ -161,11 +149,8 @@ impl Driver {
             Kind::Region => resources.keys.remove(id),
             Kind::AddressHandle => _ = resources.address_handles.remove(&id),
             Kind::Cq => {
-                (completions, events) = resources
-                    .cqs
-                    .remove(&id)
-                    .map(|cq| (cq.completions, cq.events))
-                    .unzip()
+                (completions, events) =
+                    resources.cqs.remove(&id).map(|cq| (cq.completions, cq.events)).unzip()
             }
             Kind::Srq => events = resources.srqs.remove(&id).map(|srq| srq.events),
             Kind::Qp => {

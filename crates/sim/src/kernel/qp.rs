@@ -22,15 +22,8 @@ const TYPE_XRC_SEND: u8 = 9;
 const TYPE_XRC_RECEIVE: u8 = 10;
 const TYPE_DRIVER: u8 = 0xff;
 /// The types that the core passes on to a driver.
-const CORE_TYPES: [u8; 7] = [
-    TYPE_RC,
-    TYPE_UC,
-    TYPE_UD,
-    TYPE_RAW_PACKET,
-    TYPE_XRC_SEND,
-    TYPE_XRC_RECEIVE,
-    TYPE_DRIVER,
-];
+const CORE_TYPES: [u8; 7] =
+    [TYPE_RC, TYPE_UC, TYPE_UD, TYPE_RAW_PACKET, TYPE_XRC_SEND, TYPE_XRC_RECEIVE, TYPE_DRIVER];
 
 const MAX_SEND_SLOTS: u32 = 1 << 16;
 const SEND_SLOT_ALIGNMENT: u32 = 256;
@@ -80,21 +73,11 @@ impl Session<'_> {
         }
         let ring_bytes = (depth * entry_slots * SLOT_BYTES) as usize;
         if service != Service::Reliable {
-            return Ok(SendQueue::new(
-                self.pin_ring(ours.send_ring, ring_bytes)?,
-                variable,
-                None,
-            ));
+            return Ok(SendQueue::new(self.pin_ring(ours.send_ring, ring_bytes)?, variable, None));
         }
         let (format, used, pinned) = self.table_size(depth as usize);
-        let (ring, table) = self
-            .pin_ring(ours.send_ring, ring_bytes + pinned)?
-            .split(ring_bytes);
-        Ok(SendQueue::new(
-            ring,
-            variable,
-            Some(Table::new(table.split(used).0, format)),
-        ))
+        let (ring, table) = self.pin_ring(ours.send_ring, ring_bytes + pinned)?.split(ring_bytes);
+        Ok(SendQueue::new(ring, variable, Some(Table::new(table.split(used).0, format))))
     }
 
     /// The retransmit table's format, the bytes that the NIC uses, and those that the driver pins.
@@ -106,28 +89,12 @@ impl Session<'_> {
             Chip::P7 => Format::Msn,
         };
         if format != Format::Msn {
-            return (
-                format,
-                depth * format.entry_bytes(),
-                depth * format.entry_bytes(),
-            );
+            return (format, depth * format.entry_bytes(), depth * format.entry_bytes());
         }
         let entries = depth.next_power_of_two();
-        let used = if self.context.variable_wqes {
-            entries / 2
-        } else {
-            entries
-        };
-        let pinned_as = if model.is_newest() {
-            format
-        } else {
-            Format::WidePsn
-        };
-        (
-            format,
-            used * format.entry_bytes(),
-            entries * pinned_as.entry_bytes(),
-        )
+        let used = if self.context.variable_wqes { entries / 2 } else { entries };
+        let pinned_as = if model.is_newest() { format } else { Format::WidePsn };
+        (format, used * format.entry_bytes(), entries * pinned_as.entry_bytes())
     }
 
     fn receive_queue(
@@ -137,18 +104,13 @@ impl Session<'_> {
         pd: u32,
     ) -> Result<ReceiveQueue> {
         let model = self.driver.model;
-        let depth = self
-            .context
-            .depth(request.max_recv_wr, 1, model.max_queue_requests());
+        let depth = self.context.depth(request.max_recv_wr, 1, model.max_queue_requests());
         let (sges, pinned_sges) = match self.context.variable_wqes {
             true => (request.max_recv_sge, request.max_recv_sge),
             false => (STATIC_SGES, model.max_sges()),
         };
         let bytes = |sges| (depth * (HEADER_SLOTS + sges) * SLOT_BYTES) as usize;
-        let ring = self
-            .pin_ring(ours.recv_ring, bytes(pinned_sges))?
-            .split(bytes(sges))
-            .0;
+        let ring = self.pin_ring(ours.recv_ring, bytes(pinned_sges))?.split(bytes(sges)).0;
         Ok(ReceiveQueue::new(ring, HEADER_SLOTS + sges, pd))
     }
 
@@ -161,15 +123,11 @@ impl Session<'_> {
         require(CORE_TYPES.contains(&request.qp_type), EINVAL)?;
         let objects = &mut self.context.objects;
         let srq_handle = (request.is_srq != 0).then_some(request.srq_handle);
-        let srq = srq_handle
-            .map(|handle| objects.id(handle, Kind::Srq))
-            .transpose()?;
+        let srq = srq_handle.map(|handle| objects.id(handle, Kind::Srq)).transpose()?;
         let send_cq = objects.id(request.send_cq_handle, Kind::Cq)?;
         let receive_cq = objects.id(request.recv_cq_handle, Kind::Cq)?;
         let pd = objects.id(request.pd_handle, Kind::Pd)?;
-        let events = self
-            .context
-            .events(extras.event_file, request.user_handle)?;
+        let events = self.context.events(extras.event_file, request.user_handle)?;
         let ours: QpRequest = data.request(self.driver.model, offset_of!(QpRequest, comp_mask))?;
         let service = self.service(request)?;
         require(
@@ -185,36 +143,15 @@ impl Session<'_> {
         let number = self.nic.station.allocate_qp_number().ok_or(ENOMEM)?;
         let (context, handle, signal_all) =
             (self.context.id, ours.qp_handle, request.sq_sig_all != 0);
-        let identity = Identity {
-            number,
-            service,
-            context,
-            pd,
-            handle,
-            send_cq,
-            receive_cq,
-            signal_all,
-        };
+        let identity =
+            Identity { number, service, context, pd, handle, send_cq, receive_cq, signal_all };
         let qp = Qp::new(identity, send_queue, source, events);
         let attributes = first_attributes(request, &qp);
         self.nic.qps.insert(number, Box::new(qp));
-        let parents = [
-            request.pd_handle,
-            request.send_cq_handle,
-            request.recv_cq_handle,
-        ];
+        let parents = [request.pd_handle, request.send_cq_handle, request.recv_cq_handle];
         let mut object = Object::new(Kind::Qp, number, parents.into_iter().chain(srq_handle));
-        object.qp = Some(Box::new(QpRecord {
-            attributes,
-            rate_limit: 0,
-        }));
-        data.reply(
-            QpReply {
-                qp_id: number,
-                reserved: 0,
-            }
-            .as_bytes(),
-        );
+        object.qp = Some(Box::new(QpRecord { attributes, rate_limit: 0 }));
+        data.reply(QpReply { qp_id: number, reserved: 0 }.as_bytes());
         Ok(CreateQpReply {
             qp_handle: self.context.objects.insert(object),
             qpn: number,
@@ -235,10 +172,7 @@ impl Session<'_> {
         require(service != Service::Reliable, EINVAL)?;
         require(request.flow_type == FLOW_SNIFFER, EOPNOTSUPP)?;
         require(!std::mem::replace(&mut self.driver.has_flow, true), EBUSY)?;
-        Ok(self
-            .context
-            .objects
-            .insert(Object::new(Kind::Flow, 0, [request.qp_handle])))
+        Ok(self.context.objects.insert(Object::new(Kind::Flow, 0, [request.qp_handle])))
     }
 }
 

@@ -60,11 +60,7 @@ pub fn device(model: Model) -> QueryDeviceReply {
         max_pd: MAX_OBJECTS,
         max_qp_rd_atom: MAX_FETCHES.into(),
         max_qp_init_rd_atom: MAX_FETCHES.into(),
-        atomic_cap: if model.has_atomics() {
-            ATOMICS_GLOBAL
-        } else {
-            0
-        },
+        atomic_cap: if model.has_atomics() { ATOMICS_GLOBAL } else { 0 },
         max_mw: model::MAX_REGIONS,
         max_raw_ethy_qp: 1,
         max_ah: MAX_OBJECTS,
@@ -81,22 +77,13 @@ pub fn device(model: Model) -> QueryDeviceReply {
 /// The driver's part of the reply, which only the newest has.
 pub fn rate_limits() -> DeviceReply {
     let (rate_limit_min, rate_limit_max) = RATE_LIMITS.into_inner();
-    DeviceReply {
-        rate_limit_min,
-        rate_limit_max,
-        rate_limit_qp_types: 1 << TYPE_RC,
-        reserved: 0,
-    }
+    DeviceReply { rate_limit_min, rate_limit_max, rate_limit_qp_types: 1 << TYPE_RC, reserved: 0 }
 }
 
 impl Session<'_> {
     pub(super) fn query_port(&self, port: u64) -> Result<QueryPortReply> {
         require(port == PORT.into(), EINVAL)?;
-        let (state, phys_state) = if self.nic.port.is_up {
-            PORT_UP
-        } else {
-            PORT_DOWN
-        };
+        let (state, phys_state) = if self.nic.port.is_up { PORT_UP } else { PORT_DOWN };
         Ok(QueryPortReply {
             port_cap_flags: PORT_CAPABILITIES,
             max_msg_sz: model::MAX_MESSAGE_BYTES,
@@ -115,10 +102,7 @@ impl Session<'_> {
     }
 
     pub(super) fn query_gid(&self, port: u64, index: u64) -> Result<GidEntry> {
-        require(
-            port == PORT.into() && index < model::GID_TABLE_LENGTH.into(),
-            EINVAL,
-        )?;
+        require(port == PORT.into() && index < model::GID_TABLE_LENGTH.into(), EINVAL)?;
         let gid = self.driver.gids.get(index as usize).ok_or(ENODATA)?;
         Ok(GidEntry {
             gid: gid.address.octets(),

@@ -25,26 +25,13 @@ impl Session<'_> {
         let flags = request.access_flags;
         let access = Access::from_bits_truncate(flags);
         let written_by_peers = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
-        require(
-            (request.start ^ request.hca_va).is_multiple_of(page_size() as u64),
-            EINVAL,
-        )?;
-        require(
-            !written_by_peers || access.contains(Access::LOCAL_WRITE),
-            EINVAL,
-        )?;
+        require((request.start ^ request.hca_va).is_multiple_of(page_size() as u64), EINVAL)?;
+        require(!written_by_peers || access.contains(Access::LOCAL_WRITE), EINVAL)?;
         require(flags & !KNOWN_ACCESS == 0, EINVAL)?;
-        let refusal = if self.driver.model.is_modern() {
-            EOPNOTSUPP
-        } else {
-            EINVAL
-        };
+        let refusal = if self.driver.model.is_modern() { EOPNOTSUPP } else { EINVAL };
         require(flags & (ON_DEMAND | FLUSH) == 0, refusal)?;
         self.context.objects.id(request.pd_handle, Kind::Pd)?;
-        require(
-            request.length > 0 && request.start.checked_add(request.length).is_some(),
-            EINVAL,
-        )?;
+        require(request.length > 0 && request.start.checked_add(request.length).is_some(), EINVAL)?;
         require(request.length <= MAX_REGION_BYTES, ENOMEM)?;
         Ok(access.contains(Access::LOCAL_WRITE) || flags & WINDOW_BIND != 0)
     }
@@ -57,31 +44,17 @@ impl Session<'_> {
     ) -> Result<RegMrReply> {
         let pd = self.context.objects.id(request.pd_handle, Kind::Pd)?;
         let access = Access::from_bits_truncate(request.access_flags);
-        let region = Region {
-            pd,
-            iova: request.hca_va,
-            memory,
-            access,
-            mapping,
-        };
+        let region = Region { pd, iova: request.hca_va, memory, access, mapping };
         let key = self.nic.resources.keys.insert(region).ok_or(EIO)?;
         let mr_handle =
-            self.context
-                .objects
-                .insert(Object::new(Kind::Region, key, [request.pd_handle]));
-        Ok(RegMrReply {
-            mr_handle,
-            lkey: key,
-            rkey: key,
-        })
+            self.context.objects.insert(Object::new(Kind::Region, key, [request.pd_handle]));
+        Ok(RegMrReply { mr_handle, lkey: key, rkey: key })
     }
 
     pub(super) fn register(&mut self, request: &RegMr) -> Result<RegMrReply> {
         let writable = self.check_region(request)?;
-        let memory = self
-            .caller
-            .pin(request.start, request.length as usize, writable)
-            .ok_or(EFAULT)?;
+        let memory =
+            self.caller.pin(request.start, request.length as usize, writable).ok_or(EFAULT)?;
         self.add_region(request, memory, None)
     }
 
@@ -101,11 +74,8 @@ impl Session<'_> {
         require(request.start + request.length <= size, EINVAL)?;
         let mut options = MmapOptions::new();
         options.offset(request.start).len(request.length as usize);
-        let mapping = if writable {
-            options.map_raw(&file)
-        } else {
-            options.map_raw_read_only(&file)
-        };
+        let mapping =
+            if writable { options.map_raw(&file) } else { options.map_raw_read_only(&file) };
         let mapping = mapping.map_err(|_| EINVAL)?;
         self.add_region(request, self.caller.mapped(&mapping), Some(mapping))
     }

@@ -17,60 +17,28 @@ impl Session<'_> {
         extras: Extras,
         data: &DriverData,
     ) -> Result<CreateSrqReply> {
-        let CreateSrq {
-            max_wr,
-            max_sge,
-            pd_handle,
-            ..
-        } = *request;
+        let CreateSrq { max_wr, max_sge, pd_handle, .. } = *request;
         let pd = self.context.objects.id(pd_handle, Kind::Pd)?;
-        let events = self
-            .context
-            .events(extras.event_file, request.user_handle)?;
+        let events = self.context.events(extras.event_file, request.user_handle)?;
         require(max_wr < MAX_SRQ_REQUESTS && max_sge <= STATIC_SGES, EINVAL)?;
         let bytes = self.context.depth(max_wr, 1, MAX_SRQ_REQUESTS) * STATIC_SLOTS * SLOT_BYTES;
         let ours: SrqRequest = data.request(self.driver.model, size_of::<SrqRequest>())?;
         let ring = self.pin_ring(ours.ring, bytes as usize)?;
         let srq_id = self.new_id(self.nic.resources.srqs.len())?;
         let toggle = self.new_toggle()?;
-        let comp_mask = if toggle.page.is_some() {
-            HAS_TOGGLE_PAGE
-        } else {
-            0
-        };
+        let comp_mask = if toggle.page.is_some() { HAS_TOGGLE_PAGE } else { 0 };
         let length = if self.driver.model.is_modern() {
             size_of::<SrqReply>()
         } else {
             size_of_val(&srq_id)
         };
-        data.reply(
-            &SrqReply {
-                srq_id,
-                reserved: 0,
-                comp_mask,
-            }
-            .as_bytes()[..length],
-        );
+        data.reply(&SrqReply { srq_id, reserved: 0, comp_mask }.as_bytes()[..length]);
         let queue = ReceiveQueue::new(ring, STATIC_SLOTS, pd);
-        let srq = Srq {
-            context: self.context.id,
-            queue,
-            max_sges: max_sge,
-            toggle,
-            events,
-            limit: 0,
-        };
+        let srq =
+            Srq { context: self.context.id, queue, max_sges: max_sge, toggle, events, limit: 0 };
         self.nic.resources.srqs.insert(srq_id, srq);
-        let srq_handle = self
-            .context
-            .objects
-            .insert(Object::new(Kind::Srq, srq_id, [pd_handle]));
-        Ok(CreateSrqReply {
-            srq_handle,
-            max_wr,
-            max_sge,
-            srqn: 0,
-        })
+        let srq_handle = self.context.objects.insert(Object::new(Kind::Srq, srq_id, [pd_handle]));
+        Ok(CreateSrqReply { srq_handle, max_wr, max_sge, srqn: 0 })
     }
 
     fn srq(&mut self, handle: u32) -> Result<&mut Srq> {
@@ -80,10 +48,7 @@ impl Session<'_> {
 
     pub(super) fn modify_srq(&mut self, request: &ModifySrq) -> Result {
         let srq = self.srq(request.srq_handle)?;
-        require(
-            request.attr_mask == SRQ_LIMIT && request.srq_limit <= srq.queue.depth(),
-            EINVAL,
-        )?;
+        require(request.attr_mask == SRQ_LIMIT && request.srq_limit <= srq.queue.depth(), EINVAL)?;
         srq.limit = request.srq_limit;
         Ok(())
     }

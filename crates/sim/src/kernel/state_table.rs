@@ -73,10 +73,9 @@ fn reliable(from: State, to: State) -> Rule {
             mask!(ADDRESS PATH_MTU REMOTE_QP RECEIVE_PSN PEER_FETCHES RNR_TIMER),
             mask!(ALTERNATE_PATH ACCESS PKEY_INDEX RATE_LIMIT),
         ),
-        (ReadyToReceive, _) => (
-            mask!(TIMEOUT RETRIES RNR_RETRIES SEND_PSN FETCHES),
-            while_sending | Mask::RATE_LIMIT,
-        ),
+        (ReadyToReceive, _) => {
+            (mask!(TIMEOUT RETRIES RNR_RETRIES SEND_PSN FETCHES), while_sending | Mask::RATE_LIMIT)
+        }
         (ReadyToSend, ReadyToSend) => (mask!(), while_sending | Mask::RATE_LIMIT),
         (ReadyToSend, _) => (mask!(), mask!(NOTIFY_DRAINED)),
         (SendDrained, ReadyToSend) => (mask!(), while_sending),

@@ -21,16 +21,10 @@ pub struct Sysfs(BTreeMap<String, String>);
 impl Sysfs {
     pub fn new(driver: &Driver, port_is_up: bool) -> Self {
         let mut sysfs = Self::default();
-        sysfs.add(
-            "class/infiniband_verbs",
-            &[("abi_version", &uverbs::ABI_VERSION)],
-        );
+        sysfs.add("class/infiniband_verbs", &[("abi_version", &uverbs::ABI_VERSION)]);
         sysfs.add(
             "class/misc/rdma_cm",
-            &[
-                ("abi_version", &rdma_cm::ABI_VERSION),
-                ("dev", &RDMA_CM_NUMBER),
-            ],
+            &[("abi_version", &rdma_cm::ABI_VERSION), ("dev", &RDMA_CM_NUMBER)],
         );
         if !driver.is_removed {
             let (verbs, device) = (
@@ -56,9 +50,7 @@ impl Sysfs {
     /// Puts files of one line each into `directory`.
     pub fn add(&mut self, directory: &str, files: &[(&str, &dyn Display)]) {
         self.0.extend(
-            files
-                .iter()
-                .map(|(name, line)| (format!("{directory}/{name}"), format!("{line}\n"))),
+            files.iter().map(|(name, line)| (format!("{directory}/{name}"), format!("{line}\n"))),
         );
     }
 
@@ -84,12 +76,7 @@ impl Sysfs {
         let (vendor, device) = (format!("{VENDOR:#06x}"), format!("{device:#06x}"));
         self.add(
             directory,
-            &[
-                ("vendor", &vendor),
-                ("device", &device),
-                ("modalias", &alias),
-                ("numa_node", &-1),
-            ],
+            &[("vendor", &vendor), ("device", &device), ("modalias", &alias), ("numa_node", &-1)],
         );
         if let Some(gid) = driver.gids.first() {
             self.add(
@@ -100,11 +87,8 @@ impl Sysfs {
     }
 
     fn add_port(&mut self, directory: &str, driver: &Driver, is_up: bool) {
-        let (state, physical) = if is_up {
-            ("4: ACTIVE", "5: LinkUp")
-        } else {
-            ("1: DOWN", "3: Disabled")
-        };
+        let (state, physical) =
+            if is_up { ("4: ACTIVE", "5: LinkUp") } else { ("1: DOWN", "3: Disabled") };
         self.add(
             directory,
             &[
@@ -119,19 +103,10 @@ impl Sysfs {
         for index in 0..GID_TABLE_LENGTH as usize {
             let (name, gid) = (index.to_string(), driver.gids.get(index));
             let address = gid.map_or(Ipv6Addr::UNSPECIFIED, |gid| gid.address);
-            self.add(
-                &format!("{directory}/gids"),
-                &[(&name, &in_groups(&address.octets()))],
-            );
+            self.add(&format!("{directory}/gids"), &[(&name, &in_groups(&address.octets()))]);
             if let Some(gid) = gid {
-                self.add(
-                    &format!("{directory}/gid_attrs/types"),
-                    &[(&name, &"RoCE v2")],
-                );
-                self.add(
-                    &format!("{directory}/gid_attrs/ndevs"),
-                    &[(&name, &gid.interface)],
-                );
+                self.add(&format!("{directory}/gid_attrs/types"), &[(&name, &"RoCE v2")]);
+                self.add(&format!("{directory}/gid_attrs/ndevs"), &[(&name, &gid.interface)]);
             }
         }
     }
@@ -139,21 +114,15 @@ impl Sysfs {
     pub fn read(&self, path: &str) -> Result<String> {
         // The attributes of an empty GID entry exist, but cannot be read.
         let missing = || {
-            if path.contains("/gid_attrs/") {
-                EINVAL
-            } else {
-                ENOENT
-            }
+            if path.contains("/gid_attrs/") { EINVAL } else { ENOENT }
         };
         self.0.get(path).cloned().ok_or_else(missing)
     }
 
     pub fn list(&self, path: &str) -> Result<Vec<String>> {
         let prefix = format!("{}/", path.trim_end_matches('/'));
-        let below = self
-            .0
-            .range(prefix.clone()..)
-            .map_while(|(file, _)| file.strip_prefix(&prefix));
+        let below =
+            self.0.range(prefix.clone()..).map_while(|(file, _)| file.strip_prefix(&prefix));
         let names: BTreeSet<_> = below.filter_map(|rest| rest.split('/').next()).collect();
         if names.is_empty() {
             Err(ENOENT)
@@ -165,10 +134,7 @@ impl Sysfs {
 
 /// Hexadecimal, with a colon after every two bytes.
 fn in_groups(bytes: &[u8]) -> String {
-    let groups = bytes
-        .as_chunks()
-        .0
-        .iter()
-        .map(|&pair| format!("{:04x}", u16::from_be_bytes(pair)));
+    let groups =
+        bytes.as_chunks().0.iter().map(|&pair| format!("{:04x}", u16::from_be_bytes(pair)));
     groups.collect::<Vec<_>>().join(":")
 }

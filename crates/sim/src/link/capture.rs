@@ -35,14 +35,7 @@ pub struct Capture {
 impl Capture {
     /// Starts an empty capture at `path`, in place of any file there.
     pub fn create(path: &Path) -> io::Result<Self> {
-        let header = [
-            MAGIC_NANOSECONDS,
-            VERSION_2_4,
-            0,
-            0,
-            SNAPSHOT_LENGTH,
-            LINKTYPE_RAW_IP,
-        ];
+        let header = [MAGIC_NANOSECONDS, VERSION_2_4, 0, 0, SNAPSHOT_LENGTH, LINKTYPE_RAW_IP];
         std::fs::write(path, header.map(u32::to_le_bytes).as_flattened())?;
         Self::append(path)
     }
@@ -52,10 +45,7 @@ impl Capture {
         let file = File::options().append(true).open(path)?;
         let metadata = file.metadata()?;
         let id = metadata.dev().rotate_left(u32::BITS) ^ metadata.ino();
-        Ok(Self {
-            file: Arc::new(Reserved::new(file)),
-            id,
-        })
+        Ok(Self { file: Arc::new(Reserved::new(file)), id })
     }
 
     /// The same for every capture to one file.
@@ -75,10 +65,7 @@ impl Capture {
         let record = [header.as_flattened(), covered, &icrc(covered).to_le_bytes()].concat();
         if let Err(error) = (&**self.file).write_all(&record) {
             static TOLD: AtomicBool = AtomicBool::new(false);
-            warn_once(
-                &TOLD,
-                format_args!("packets are missing from the capture: {error}"),
-            );
+            warn_once(&TOLD, format_args!("packets are missing from the capture: {error}"));
         }
     }
 }

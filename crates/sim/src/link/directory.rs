@@ -15,11 +15,7 @@ const ROOT: u32 = 0;
 /// Where this user's processes meet unless told otherwise.
 pub fn default_directory() -> PathBuf {
     let memory = Path::new("/dev/shm");
-    let parent = if memory.is_dir() {
-        memory
-    } else {
-        Path::new("/tmp")
-    };
+    let parent = if memory.is_dir() { memory } else { Path::new("/tmp") };
     parent.join(format!("bnxt-re-{}", user()))
 }
 
@@ -41,10 +37,7 @@ pub fn make_private_directory(directory: &Path) -> io::Result<()> {
     } else {
         return check_way_to(&path::absolute(directory)?).map_err(explain);
     };
-    Err(explain(io::Error::new(
-        io::ErrorKind::PermissionDenied,
-        reason,
-    )))
+    Err(explain(io::Error::new(io::ErrorKind::PermissionDenied, reason)))
 }
 
 /// Refuses `path` if another user could change where it leads.

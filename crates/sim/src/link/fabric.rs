@@ -64,12 +64,7 @@ impl Fabric {
     fn map(file: File, path: Option<PathBuf>) -> io::Result<Self> {
         let table = MmapOptions::new().len(TABLE_BYTES).map_raw(&file)?;
         let threads = Mutex::new(());
-        Ok(Self(Arc::new(Shared {
-            file: Reserved::new(file),
-            path,
-            table,
-            threads,
-        })))
+        Ok(Self(Arc::new(Shared { file: Reserved::new(file), path, table, threads })))
     }
 
     pub(super) fn table(&self) -> &Table {
@@ -96,20 +91,11 @@ impl Fabric {
 
     /// Rings of low seats come first, so the file stays short.
     fn map_ring(&self, from: usize, to: usize) -> io::Result<Ring> {
-        let index = if from >= to {
-            from * from + to
-        } else {
-            to * to + to + 1 + from
-        };
+        let index = if from >= to { from * from + to } else { to * to + to + 1 + from };
         let offset = (TABLE_BYTES + index * RING_BYTES) as u64;
         allocate(&self.0.file, offset, RING_BYTES)?;
         let mut options = MmapOptions::new();
-        Ok(Ring::new(
-            options
-                .offset(offset)
-                .len(RING_BYTES)
-                .map_raw(&*self.0.file)?,
-        ))
+        Ok(Ring::new(options.offset(offset).len(RING_BYTES).map_raw(&*self.0.file)?))
     }
 
     /// Gives back the rings' memory. No station may be left.
@@ -148,10 +134,7 @@ impl Fabric {
 /// would keep the lock of a parent that is killed.
 pub(super) fn lock(path: &Path, patience: Duration) -> io::Result<File> {
     let failed = |error: io::Error| {
-        io::Error::new(
-            error.kind(),
-            format!("cannot lock {}: {error}", path.display()),
-        )
+        io::Error::new(error.kind(), format!("cannot lock {}: {error}", path.display()))
     };
     let file = File::options().write(true).open(path).map_err(failed)?;
     let deadline = Instant::now() + patience;

@@ -82,12 +82,7 @@ impl ClaimSlot {
             0 => Ipv6Addr::from_bits(u128::from(high) << u64::BITS | u128::from(low)).into(),
             _ => Ipv4Addr::from_bits(low as u32).into(),
         };
-        PortClaim {
-            space,
-            port,
-            address,
-            usage: PortUse::from_bits_truncate(flags),
-        }
+        PortClaim { space, port, address, usage: PortUse::from_bits_truncate(flags) }
     }
 
     fn store(&self, owner: StationId, claim: &PortClaim) {

@@ -24,12 +24,7 @@ pub struct Receiver {
 impl Receiver {
     pub(super) fn new(station: Arc<Station>, capture: Option<Capture>) -> Self {
         let rings = (0..MAX_STATIONS).map(|_| None).collect();
-        Self {
-            rings,
-            round: [0; PENDING_WORDS],
-            capture,
-            station,
-        }
+        Self { rings, round: [0; PENDING_WORDS], capture, station }
     }
 
     /// The next frame. Those of one sender come in order.
@@ -46,21 +41,10 @@ impl Receiver {
                 break (seat, label);
             }
         };
-        let frame = Frame {
-            ring: self.rings[seat].as_mut()?,
-            label,
-            station: &self.station,
-        };
+        let frame = Frame { ring: self.rings[seat].as_mut()?, label, station: &self.station };
         if let Some(capture) = &self.capture {
             // A sender that captures to the same file has written it already.
-            if self
-                .station
-                .seat_of(label.from)
-                .occupant
-                .capture
-                .load(Relaxed)
-                != capture.id()
-            {
+            if self.station.seat_of(label.from).occupant.capture.load(Relaxed) != capture.id() {
                 capture.record(&frame);
             }
         }
@@ -72,11 +56,7 @@ impl Receiver {
             let pending = &self.station.seat_of(self.station.id()).pending;
             self.round = pending.each_ref().map(|word| word.load(SeqCst));
         }
-        let (index, word) = self
-            .round
-            .iter_mut()
-            .enumerate()
-            .find(|(_, word)| **word != 0)?;
+        let (index, word) = self.round.iter_mut().enumerate().find(|(_, word)| **word != 0)?;
         let bit = word.trailing_zeros() as usize;
         *word &= *word - 1;
         Some(index * WORD_BITS + bit)
@@ -107,11 +87,7 @@ impl Receiver {
             if label.to == station.id() {
                 return Some(label);
             }
-            drop(Frame {
-                ring,
-                label,
-                station,
-            });
+            drop(Frame { ring, label, station });
         }
     }
 }

@@ -118,9 +118,7 @@ impl Ring {
 
     /// Drops the frame that [`peek`](Self::peek) found. True if the writer waits for room.
     pub fn pop(&mut self, label: Label) -> bool {
-        let Positions {
-            read, writer_waits, ..
-        } = self.positions();
+        let Positions { read, writer_waits, .. } = self.positions();
         let bytes = record_bytes(MAX_FRAME.min(label.length as usize));
         read.0.store(read.0.load(Relaxed) + bytes as u64, SeqCst);
         writer_waits.0.load(SeqCst) != 0 && writer_waits.0.swap(0, SeqCst) != 0

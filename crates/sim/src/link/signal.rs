@@ -16,19 +16,12 @@ const LISTENING: u32 = 4;
 /// With `has_work`, a [`notify`] ends the sleep too. It is asked after the word is marked, so
 /// either it sees the work or the notifier sees the mark.
 pub fn sleep(word: &AtomicU32, deadline: Option<Instant>, has_work: Option<&dyn Fn() -> bool>) {
-    let mark = if has_work.is_some() {
-        ASLEEP | LISTENING
-    } else {
-        ASLEEP
-    };
+    let mark = if has_work.is_some() { ASLEEP | LISTENING } else { ASLEEP };
     let marked = word.compare_exchange(0, mark, SeqCst, SeqCst).is_ok();
     if marked && !has_work.is_some_and(|has_work| has_work()) {
         let timeout = deadline.map(|deadline| {
             let left = deadline.saturating_duration_since(Instant::now());
-            libc::timespec {
-                tv_sec: left.as_secs() as _,
-                tv_nsec: left.subsec_nanos().into(),
-            }
+            libc::timespec { tv_sec: left.as_secs() as _, tv_nsec: left.subsec_nanos().into() }
         });
         futex(word, libc::FUTEX_WAIT, mark, timeout.as_ref());
     }

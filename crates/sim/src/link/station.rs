@@ -38,11 +38,7 @@ impl Station {
             seat.occupant.id.store(id.0, Release);
             io::Result::Ok((id, presence))
         })??;
-        Ok(Self {
-            fabric,
-            id,
-            presence,
-        })
+        Ok(Self { fabric, id, presence })
     }
 
     /// This station's name.
@@ -73,9 +69,7 @@ impl Station {
             let owner = entry.load(Acquire);
             number >= FIRST_QP_NUMBER
                 && !self.is_alive(StationId(owner))
-                && entry
-                    .compare_exchange(owner, self.id.0, SeqCst, Relaxed)
-                    .is_ok()
+                && entry.compare_exchange(owner, self.id.0, SeqCst, Relaxed).is_ok()
         })
     }
 
@@ -103,11 +97,7 @@ impl Station {
     ///
     /// Only one thread may wait or nap at a time.
     pub fn wait(&self, deadline: Option<Instant>) {
-        signal::sleep(
-            &self.seat_of(self.id).signal,
-            deadline,
-            Some(&|| self.has_work()),
-        );
+        signal::sleep(&self.seat_of(self.id).signal, deadline, Some(&|| self.has_work()));
     }
 
     /// As [`wait`](Self::wait), but deaf to frames, so that senders make no system call.
@@ -138,10 +128,7 @@ impl Drop for Station {
         let (fabric, presence) = (&self.fabric, self.presence.take());
         // On failure the seat lapses as a killed station's does.
         _ = fabric.exclusively(|| {
-            fabric.table().seats[self.id.seat()]
-                .occupant
-                .id
-                .store(0, Release);
+            fabric.table().seats[self.id.seat()].occupant.id.store(0, Release);
             drop(presence);
             discard_unused_rings(fabric);
         });

@@ -28,11 +28,7 @@ fn frames_of_every_length_arrive_whole_and_in_order_under_back_pressure() {
     let lengths = || (0..5).flat_map(|_| 0..=MAX_FRAME);
     let thread = std::thread::spawn(move || {
         for length in lengths() {
-            while a
-                .transmitter
-                .send(to_b, length, |frame| frame.fill(length as u8))
-                .is_err()
-            {
+            while a.transmitter.send(to_b, length, |frame| frame.fill(length as u8)).is_err() {
                 a.station.wait(None);
                 assert!(a.receiver.receive().is_none());
             }
@@ -41,10 +37,7 @@ fn frames_of_every_length_arrive_whole_and_in_order_under_back_pressure() {
     for length in lengths() {
         loop {
             if let Some(frame) = b.receiver.receive() {
-                assert_eq!(
-                    (frame.sender(), &*frame),
-                    (sender, &*vec![length as u8; length])
-                );
+                assert_eq!((frame.sender(), &*frame), (sender, &*vec![length as u8; length]));
                 break;
             }
             b.station.wait(None);
@@ -76,10 +69,7 @@ fn a_port_name_has_one_owner_and_lapses_with_it() {
     let (a, b) = (join().unwrap().station, join().unwrap().station);
     let listener = || b.listener(CLAIM.space, CLAIM.port, CLAIM.address).unwrap();
     a.claim_port(&CLAIM, None).unwrap();
-    assert_eq!(
-        b.claim_port(&CLAIM, None).unwrap_err().raw_os_error(),
-        Some(libc::EADDRINUSE)
-    );
+    assert_eq!(b.claim_port(&CLAIM, None).unwrap_err().raw_os_error(), Some(libc::EADDRINUSE));
     let first = a.id();
     assert_eq!(listener(), Some(first));
     drop(a);
@@ -92,8 +82,7 @@ fn a_port_name_has_one_owner_and_lapses_with_it() {
 fn qp_numbers_rotate_and_skip_those_in_use() {
     let (a, b, to_b) = pair(&Fabric::private().unwrap());
     assert_eq!(to_b, Destination::Qp(2));
-    a.station
-        .release_qp_number(a.station.allocate_qp_number().unwrap());
+    a.station.release_qp_number(a.station.allocate_qp_number().unwrap());
     assert_eq!(a.station.allocate_qp_number(), Some(4));
     a.station.set_next_qp_number((1 << 20) - 1);
     let next = [(); 3].map(|()| b.station.allocate_qp_number().unwrap());
@@ -153,10 +142,7 @@ fn a_directory_that_others_could_replace_is_refused_even_behind_a_link() {
             Fabric::shared(&place)
         };
         let error = join(0o777).unwrap_err();
-        assert!(
-            error.to_string().contains("open is writable by all"),
-            "{error}"
-        );
+        assert!(error.to_string().contains("open is writable by all"), "{error}");
         join(0o1777).unwrap();
     }
 }

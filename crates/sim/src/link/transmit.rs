@@ -37,11 +37,7 @@ impl Route {
     fn peer_lives(&mut self, station: &Station, peer: StationId) -> bool {
         match self.asked {
             Some((who, when, lives)) if who == peer && when.elapsed() < LIVENESS_PERIOD => lives,
-            _ => {
-                self.asked
-                    .insert((peer, Instant::now(), station.is_alive(peer)))
-                    .2
-            }
+            _ => self.asked.insert((peer, Instant::now(), station.is_alive(peer))).2,
         }
     }
 }
@@ -56,12 +52,7 @@ pub struct Transmitter {
 
 impl Transmitter {
     pub(super) fn new(station: Arc<Station>, capture: Option<Capture>) -> Self {
-        Self {
-            routes: Vec::new(),
-            loss: None,
-            capture,
-            station,
-        }
+        Self { routes: Vec::new(), loss: None, capture, station }
     }
 
     /// Loses each frame from now on with `probability`, in an order that `seed` decides.
@@ -86,10 +77,8 @@ impl Transmitter {
         build: impl FnOnce(&mut [u8]),
     ) -> Result<(), Full> {
         let peer = self.reach(destination, length)?;
-        let lost = self
-            .loss
-            .as_mut()
-            .is_some_and(|(probability, random)| random.f64() < *probability);
+        let lost =
+            self.loss.as_mut().is_some_and(|(probability, random)| random.f64() < *probability);
         let build = |frame: &mut [u8]| {
             build(frame);
             if let Some(capture) = &self.capture {
@@ -100,14 +89,7 @@ impl Transmitter {
         match route {
             Some((to, route)) if !lost => {
                 let from = self.station.id();
-                route.ring.push(
-                    Label {
-                        length: length as u32,
-                        from,
-                        to,
-                    },
-                    build,
-                );
+                route.ring.push(Label { length: length as u32, from, to }, build);
                 announce(&self.station, to);
             }
             _ => build(&mut [0; MAX_FRAME][..length]),

@@ -84,11 +84,7 @@ impl Cq {
 
     /// The CQEs that no doorbell has yet given back.
     fn unconsumed(&self) -> u32 {
-        let consumer = if self.retired.is_some() {
-            0
-        } else {
-            self.consumer.index
-        };
+        let consumer = if self.retired.is_some() { 0 } else { self.consumer.index };
         ring_distance(consumer, self.producer, self.depth())
     }
 
@@ -100,11 +96,8 @@ impl Cq {
         }
         if !self.overrun {
             self.write(cqe);
-            self.since_solicited = if solicited {
-                0
-            } else {
-                self.since_solicited.saturating_add(1)
-            };
+            self.since_solicited =
+                if solicited { 0 } else { self.since_solicited.saturating_add(1) };
             self.unannounced = self.unannounced.saturating_add(1);
             self.notify(solicited);
         }
@@ -114,10 +107,8 @@ impl Cq {
     pub(super) fn write(&mut self, Cqe(bytes): Cqe) {
         let offset = (self.producer * CQE_BYTES) as usize;
         self.ring.write(offset, &bytes[..TYPE_BYTE]);
-        self.ring
-            .write(offset + TYPE_BYTE + 1, &bytes[TYPE_BYTE + 1..]);
-        self.ring
-            .publish(offset + TYPE_BYTE, bytes[TYPE_BYTE] & !PHASE | self.phase);
+        self.ring.write(offset + TYPE_BYTE + 1, &bytes[TYPE_BYTE + 1..]);
+        self.ring.publish(offset + TYPE_BYTE, bytes[TYPE_BYTE] & !PHASE | self.phase);
         self.producer = ring_add(self.producer, 1, self.depth());
         if self.producer == 0 {
             self.phase ^= PHASE;
@@ -138,10 +129,7 @@ impl Cq {
         if !switches.withhold_cut_off {
             self.write(Cqe::cut_off(self.resize_toggle));
         }
-        self.retired = Some(Retired {
-            depth: self.depth(),
-            after_cut_off: self.producer,
-        });
+        self.retired = Some(Retired { depth: self.depth(), after_cut_off: self.producer });
         (self.ring, self.producer, self.phase) = (ring, 0, PHASE);
     }
 
@@ -149,10 +137,7 @@ impl Cq {
         if doorbell.kind == Kind::CutOffAck {
             return self.acknowledge_cut_off(doorbell);
         }
-        check_index(
-            doorbell,
-            self.retired.map_or(self.depth(), |retired| retired.depth),
-        )?;
+        check_index(doorbell, self.retired.map_or(self.depth(), |retired| retired.depth))?;
         self.consumer.precedes(doorbell)?;
         let consumed = || ring_distance(self.consumer.index, doorbell.index, self.depth());
         if self.retired.is_none() && consumed() > self.unconsumed() {
@@ -194,9 +179,7 @@ impl Cq {
         }
         // The consumer may have wrapped on its way to the cut-off, with no doorbell to say so.
         let at_cut_off = self.consumer.moved_to(retired.after_cut_off);
-        self.consumer
-            .precedes(doorbell)
-            .or_else(|_| at_cut_off.precedes(doorbell))?;
+        self.consumer.precedes(doorbell).or_else(|_| at_cut_off.precedes(doorbell))?;
         (self.consumer, self.retired) = (Position::of(doorbell), None);
         Ok(())
     }

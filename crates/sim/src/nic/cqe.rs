@@ -75,9 +75,7 @@ pub struct Cqe(pub [u8; CQE_BYTES as usize]);
 
 impl Cqe {
     fn new(kind: u8, status: u8) -> Self {
-        Self(Default::default())
-            .with(TYPE_BYTE, [kind << TYPE_SHIFT])
-            .with(STATUS, [status])
+        Self(Default::default()).with(TYPE_BYTE, [kind << TYPE_SHIFT]).with(STATUS, [status])
     }
 
     fn with<const N: usize>(mut self, offset: usize, field: [u8; N]) -> Self {
@@ -107,14 +105,8 @@ impl Cqe {
     }
 
     pub fn receive(received: &Received) -> Self {
-        let Received {
-            arrival, sender, ..
-        } = *received;
-        let kind = if sender.is_some() {
-            RECEIVE_UD
-        } else {
-            RECEIVE_RC
-        };
+        let Received { arrival, sender, .. } = *received;
+        let kind = if sender.is_some() { RECEIVE_UD } else { RECEIVE_RC };
         let cqe = Self::new(kind, received.status as u8)
             .with(LENGTH, arrival.length.to_le_bytes())
             .with(EXTRA, arrival.extra.value().unwrap_or(0).to_le_bytes())
@@ -137,9 +129,8 @@ impl Received {
             Extra::Immediate(_) => WITH_IMMEDIATE,
             Extra::Invalidate(_) => WITH_INVALIDATE,
         };
-        let network = self
-            .sender
-            .map_or(0, |sender| if sender.ipv4 { OVER_IPV4 } else { OVER_IPV6 });
+        let network =
+            self.sender.map_or(0, |sender| if sender.ipv4 { OVER_IPV4 } else { OVER_IPV6 });
         let srq = if self.from_srq { FROM_SRQ } else { 0 };
         let written = if self.arrival.written { WRITTEN } else { 0 };
         extra | network | srq | written

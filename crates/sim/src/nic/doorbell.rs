@@ -86,29 +86,17 @@ pub struct Position {
 }
 
 impl Position {
-    pub const NEW: Self = Self {
-        index: 0,
-        epoch: Some(false),
-    };
+    pub const NEW: Self = Self { index: 0, epoch: Some(false) };
     /// Every known driver keeps its epoch across a reset, so the NIC is taken to accept any.
-    pub const AFTER_RESET: Self = Self {
-        index: 0,
-        epoch: None,
-    };
+    pub const AFTER_RESET: Self = Self { index: 0, epoch: None };
 
     pub fn of(doorbell: &Doorbell) -> Self {
-        Self {
-            index: doorbell.index,
-            epoch: doorbell.epoch,
-        }
+        Self { index: doorbell.index, epoch: doorbell.epoch }
     }
 
     /// Where a doorbell for `index` would leave the queue.
     pub fn moved_to(self, index: u32) -> Self {
-        Self {
-            index,
-            epoch: self.epoch.map(|epoch| epoch ^ (index < self.index)),
-        }
+        Self { index, epoch: self.epoch.map(|epoch| epoch ^ (index < self.index)) }
     }
 
     /// Refuses a doorbell that looks older than this one.
@@ -118,9 +106,7 @@ impl Position {
             Some(_) => doorbell.index <= self.index,
             None => true,
         };
-        in_order
-            .then_some(())
-            .ok_or("its epoch makes it look older than the last one")
+        in_order.then_some(()).ok_or("its epoch makes it look older than the last one")
     }
 
     /// Takes the producer's doorbell for a ring whose oldest busy entry is `consumer`.
@@ -143,18 +129,12 @@ impl Position {
 }
 
 pub fn check_index(doorbell: &Doorbell, depth: u32) -> Result<(), &'static str> {
-    (doorbell.index < depth)
-        .then_some(())
-        .ok_or("its index is beyond the ring")
+    (doorbell.index < depth).then_some(()).ok_or("its index is beyond the ring")
 }
 
 /// How many steps lead from `from` to `to`, going round.
 pub fn ring_distance(from: u32, to: u32, depth: u32) -> u32 {
-    if to >= from {
-        to - from
-    } else {
-        to + depth - from
-    }
+    if to >= from { to - from } else { to + depth - from }
 }
 
 /// The index `count` steps on, where `count` is no more than a lap.

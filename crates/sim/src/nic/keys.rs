@@ -65,16 +65,11 @@ enum Reason {
 
 impl fmt::Display for Denial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Remote {
-            address,
-            key,
-            length,
-        } = self.wanted;
+        let Remote { address, key, length } = self.wanted;
         match self.reason {
-            Reason::Unknown => write!(
-                f,
-                "key {key:#x} belongs to no region, or has been invalidated"
-            ),
+            Reason::Unknown => {
+                write!(f, "key {key:#x} belongs to no region, or has been invalidated")
+            }
             Reason::OtherPd => write!(f, "key {key:#x} belongs to another protection domain"),
             Reason::Lacks(access) => write!(f, "the region of key {key:#x} lacks {access} access"),
             Reason::Outside { iova, length: size } => write!(
@@ -113,14 +108,7 @@ impl Keys {
             return None;
         }
         let key = self.freed.pop().or_else(|| self.fresh_key())?;
-        self.entries.insert(
-            key >> TAG_BITS,
-            Entry {
-                key,
-                valid: true,
-                region,
-            },
-        );
+        self.entries.insert(key >> TAG_BITS, Entry { key, valid: true, region });
         Some(key)
     }
 
@@ -128,11 +116,7 @@ impl Keys {
         let mut indices = (self.last_index + 1..INDICES.end).chain(INDICES);
         self.last_index = indices.find(|index| !self.entries.contains_key(index))?;
         // The tag skips a step each lap, so an index does not meet its old tag again.
-        let steps = if self.last_index == INDICES.start {
-            3
-        } else {
-            1
-        };
+        let steps = if self.last_index == INDICES.start { 3 } else { 1 };
         self.last_tag = self.last_tag.wrapping_add(TAG_STEP.wrapping_mul(steps));
         Some(self.last_index << TAG_BITS | u32::from(self.last_tag))
     }
@@ -145,16 +129,10 @@ impl Keys {
     }
 
     fn find(&self, pd: u32, key: u32) -> Result<&Region, Reason> {
-        let entry = self
-            .entries
-            .get(&(key >> TAG_BITS))
-            .filter(|entry| entry.key == key && entry.valid);
+        let entry =
+            self.entries.get(&(key >> TAG_BITS)).filter(|entry| entry.key == key && entry.valid);
         let region = &entry.ok_or(Reason::Unknown)?.region;
-        if region.pd == pd {
-            Ok(region)
-        } else {
-            Err(Reason::OtherPd)
-        }
+        if region.pd == pd { Ok(region) } else { Err(Reason::OtherPd) }
     }
 
     /// The memory behind `wanted`. No bytes need no key.
@@ -163,21 +141,14 @@ impl Keys {
             return Ok(Span::default());
         }
         let deny = |reason| Denial { wanted, reason };
-        let Region {
-            iova,
-            memory,
-            access: allowed,
-            ..
-        } = *self.find(pd, wanted.key).map_err(deny)?;
+        let Region { iova, memory, access: allowed, .. } =
+            *self.find(pd, wanted.key).map_err(deny)?;
         if !allowed.contains(access) {
             return Err(deny(Reason::Lacks(access)));
         }
         let offset = wanted.address.checked_sub(iova);
         let part = offset.and_then(|offset| memory.part(offset as usize, wanted.length as usize));
-        part.ok_or(deny(Reason::Outside {
-            iova,
-            length: memory.len(),
-        }))
+        part.ok_or(deny(Reason::Outside { iova, length: memory.len() }))
     }
 
     /// As [`resolve`](Self::resolve), and the program must still have the memory mapped.
@@ -187,23 +158,14 @@ impl Keys {
         let span = self.resolve(pd, wanted, access)?;
         span.is_mapped(access.writes())
             .then_some(span)
-            .ok_or(Denial {
-                wanted,
-                reason: Reason::Unmapped,
-            })
+            .ok_or(Denial { wanted, reason: Reason::Unmapped })
     }
 
     /// Makes `key` useless until its region is deregistered.
     pub fn invalidate(&mut self, pd: u32, key: u32) -> Result<(), Denial> {
-        let wanted = Remote {
-            key,
-            ..Remote::default()
-        };
-        self.find(pd, key)
-            .map_err(|reason| Denial { wanted, reason })?;
-        self.entries
-            .entry(key >> TAG_BITS)
-            .and_modify(|entry| entry.valid = false);
+        let wanted = Remote { key, ..Remote::default() };
+        self.find(pd, key).map_err(|reason| Denial { wanted, reason })?;
+        self.entries.entry(key >> TAG_BITS).and_modify(|entry| entry.valid = false);
         Ok(())
     }
 
@@ -284,39 +246,23 @@ mod tests {
     fn an_index_has_another_tag_on_its_next_lap() {
         let mut keys = Keys::default();
         let first = cycle(&mut keys);
-        let again = (0..INDICES.len())
-            .map_while(|_| keys.fresh_key())
-            .last()
-            .unwrap();
+        let again = (0..INDICES.len()).map_while(|_| keys.fresh_key()).last().unwrap();
         assert_eq!(again >> TAG_BITS, first >> TAG_BITS);
         assert_ne!(again, first);
     }
 
     #[test]
     fn a_switch_gives_the_same_key_at_once() {
-        let mut keys = Keys {
-            reuse_at_once: true,
-            ..Keys::default()
-        };
+        let mut keys = Keys { reuse_at_once: true, ..Keys::default() };
         assert_eq!(cycle(&mut keys), cycle(&mut keys));
     }
 
     #[test]
     fn pieces_cross_buffers_and_skip_empty_ones() {
-        let buffer = |address, length| Remote {
-            address,
-            key: 0,
-            length,
-        };
-        let list = [
-            buffer(100, 10),
-            buffer(0, 0),
-            buffer(200, 10),
-            buffer(300, 10),
-        ];
-        let found: Vec<_> = pieces(list.into_iter(), 8, 5)
-            .filter(|piece| piece.length > 0)
-            .collect();
+        let buffer = |address, length| Remote { address, key: 0, length };
+        let list = [buffer(100, 10), buffer(0, 0), buffer(200, 10), buffer(300, 10)];
+        let found: Vec<_> =
+            pieces(list.into_iter(), 8, 5).filter(|piece| piece.length > 0).collect();
         assert_eq!(found, [buffer(108, 2), buffer(200, 3)]);
     }
 }

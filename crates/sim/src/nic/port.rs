@@ -16,13 +16,7 @@ pub struct Port {
 
 impl Port {
     pub fn new(transmitter: Transmitter) -> Self {
-        Self {
-            is_up: true,
-            drop_after: None,
-            packets_sent: 0,
-            was_full: false,
-            transmitter,
-        }
+        Self { is_up: true, drop_after: None, packets_sent: 0, was_full: false, transmitter }
     }
 
     /// Sends a packet whose `length` bytes of payload `fill` writes, unless there is no room now.
@@ -35,11 +29,7 @@ impl Port {
     ) -> bool {
         if self.is_up && self.drop_after != Some(0) {
             let build = |frame: &mut [u8]| fill(headers.emit(frame, length));
-            if self
-                .transmitter
-                .send(to, headers.frame_length(length), build)
-                .is_err()
-            {
+            if self.transmitter.send(to, headers.frame_length(length), build).is_err() {
                 self.was_full = true;
                 return false;
             }
@@ -52,11 +42,6 @@ impl Port {
 
 impl Wire for Port {
     fn send(&mut self, headers: &Headers, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        self.send_to(
-            Destination::Qp(headers.destination_qp),
-            headers,
-            length,
-            fill,
-        )
+        self.send_to(Destination::Qp(headers.destination_qp), headers, length, fill)
     }
 }

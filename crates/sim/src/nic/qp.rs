@@ -80,10 +80,7 @@ impl Qp {
     }
 
     fn is_active(&self) -> bool {
-        matches!(
-            self.state,
-            State::ReadyToReceive | State::ReadyToSend | State::SendDrained
-        )
+        matches!(self.state, State::ReadyToReceive | State::ReadyToSend | State::SendDrained)
     }
 
     /// Changes state at the program's wish.
@@ -116,51 +113,26 @@ impl Qp {
         }
         resources.lost_cqe = false;
         if let Some(event) = event {
-            self.events.raise(if resources.model.is_modern() {
-                event
-            } else {
-                Event::QpFatal
-            });
+            self.events.raise(if resources.model.is_modern() { event } else { Event::QpFatal });
         }
     }
 
     fn write_terminal_cqes(&self, resources: &mut Resources) {
-        let Identity {
-            number,
-            handle,
-            send_cq,
-            receive_cq,
-            ..
-        } = self.identity;
+        let Identity { number, handle, send_cq, receive_cq, .. } = self.identity;
         let sends = Some(self.send_queue.cqe_index(self.send_queue.completed));
         let receives = self.inbox.terminal_index();
         if send_cq == receive_cq {
-            resources.complete(
-                number,
-                send_cq,
-                Cqe::terminal(handle, sends, receives),
-                true,
-            );
+            resources.complete(number, send_cq, Cqe::terminal(handle, sends, receives), true);
         } else {
             resources.complete(number, send_cq, Cqe::terminal(handle, sends, None), true);
-            resources.complete(
-                number,
-                receive_cq,
-                Cqe::terminal(handle, None, receives),
-                true,
-            );
+            resources.complete(number, receive_cq, Cqe::terminal(handle, None, receives), true);
         }
     }
 
     fn sending<'a>(&'a mut self, resources: &'a mut Resources) -> (Sending<'a>, &'a mut Requester) {
         let open = self.state == State::ReadyToSend;
         (
-            Sending {
-                qp: &self.identity,
-                queue: &mut self.send_queue,
-                resources,
-                open,
-            },
+            Sending { qp: &self.identity, queue: &mut self.send_queue, resources, open },
             &mut self.requester,
         )
     }
@@ -171,16 +143,7 @@ impl Qp {
     ) -> (Receiving<'a>, &'a mut Responder) {
         let (qp, access, inbox) = (&self.identity, self.access, &mut self.inbox);
         let sender = (qp.service == Service::Datagram).then_some(Sender { qp: 0, ipv4: true });
-        (
-            Receiving {
-                qp,
-                access,
-                inbox,
-                resources,
-                sender,
-            },
-            &mut self.responder,
-        )
+        (Receiving { qp, access, inbox, resources, sender }, &mut self.responder)
     }
 
     /// Acts on how a piece of the send side's work went.
@@ -260,14 +223,7 @@ impl Qp {
         let (path, own_qkey) = (self.path, self.qkey);
         let mut outcome = Ok(());
         match (self.identity.service, packet.headers.body) {
-            (
-                Service::Datagram,
-                Body::Datagram {
-                    qkey,
-                    source_qp,
-                    extra,
-                },
-            ) => {
+            (Service::Datagram, Body::Datagram { qkey, source_qp, extra }) => {
                 let mut receiving = self.receiving(resources).0;
                 if qkey != own_qkey {
                     receiving.report(

@@ -33,12 +33,7 @@ impl Receive {
     }
 
     pub fn buffers(&self) -> impl Iterator<Item = Remote> {
-        self.data[..self.data_bytes]
-            .as_chunks()
-            .0
-            .iter()
-            .copied()
-            .map(sge)
+        self.data[..self.data_bytes].as_chunks().0.iter().copied().map(sge)
     }
 
     pub fn capacity(&self) -> u64 {
@@ -63,14 +58,7 @@ pub struct ReceiveQueue {
 impl ReceiveQueue {
     pub fn new(ring: Span, entry_slots: u32, pd: u32) -> Self {
         let depth = ring.len() as u32 / (entry_slots * SLOT_BYTES);
-        Self {
-            ring,
-            entry_slots,
-            depth,
-            pd,
-            producer: Position::NEW,
-            consumer: 0,
-        }
+        Self { ring, entry_slots, depth, pd, producer: Position::NEW, consumer: 0 }
     }
 
     pub fn reset(&mut self) {
@@ -109,16 +97,8 @@ impl ReceiveQueue {
         let header: Header = self.ring.get(offset);
         let data_bytes =
             (header.data_slots().min(self.entry_slots - HEADER_SLOTS) * SLOT_BYTES) as usize;
-        let mut receive = Receive {
-            header,
-            pd: self.pd,
-            data: [0; _],
-            data_bytes,
-        };
-        self.ring.read(
-            offset + size_of::<Header>(),
-            &mut receive.data[..data_bytes],
-        );
+        let mut receive = Receive { header, pd: self.pd, data: [0; _], data_bytes };
+        self.ring.read(offset + size_of::<Header>(), &mut receive.data[..data_bytes]);
         Some(receive)
     }
 }

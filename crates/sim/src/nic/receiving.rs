@@ -13,12 +13,7 @@ use crate::memory::Span;
 use crate::transport::{Arrival, Refusal, Target};
 use crate::wire::{Atomic, Extra, GRH_BYTES, Nak, Packet, Remote, is_ipv4};
 
-const NOTHING: Arrival = Arrival {
-    length: 0,
-    extra: Extra::None,
-    solicited: true,
-    written: false,
-};
+const NOTHING: Arrival = Arrival { length: 0, extra: Extra::None, solicited: true, written: false };
 
 /// Where a QP's receives come from.
 pub enum Source {
@@ -38,11 +33,7 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn new(source: Source) -> Self {
-        Self {
-            source,
-            current: None,
-            starved: false,
-        }
+        Self { source, current: None, starved: false }
     }
 
     pub fn reset(&mut self) {
@@ -83,9 +74,7 @@ pub struct Receiving<'a> {
 impl Receiving<'_> {
     pub fn report(&mut self, kind: ViolationKind, request: &str, rule: impl Display) {
         let qp = self.qp.number;
-        self.resources
-            .log
-            .report(kind, format_args!("QP {qp:#x}, incoming {request}: {rule}"));
+        self.resources.log.report(kind, format_args!("QP {qp:#x}, incoming {request}: {rule}"));
     }
 
     fn end_receive(&mut self, status: ReceiveStatus, arrival: Arrival) {
@@ -100,8 +89,7 @@ impl Receiving<'_> {
             arrival,
             sender: self.sender,
         });
-        self.resources
-            .complete(self.qp.number, self.qp.receive_cq, cqe, arrival.solicited);
+        self.resources.complete(self.qp.number, self.qp.receive_cq, cqe, arrival.solicited);
     }
 
     /// Fails the receive being filled, if there is one.
@@ -129,11 +117,7 @@ impl Receiving<'_> {
             _ => "atomic",
         };
         if !self.access.contains(access) {
-            self.report(
-                Broken,
-                request,
-                format_args!("the QP lacks {access} access"),
-            );
+            self.report(Broken, request, format_args!("the QP lacks {access} access"));
             return Err(self.refuse(ReceiveStatus::LocalAccess, Nak::RemoteAccess));
         }
         look_up(self.resources).map_err(|denial| {
@@ -149,9 +133,7 @@ impl Receiving<'_> {
 
     fn resolve(&mut self, wanted: Remote, access: Access) -> Result<Span, Refusal> {
         let pd = self.qp.pd;
-        self.reach(access, |resources| {
-            resources.keys.resolve(pd, wanted, access)
-        })
+        self.reach(access, |resources| resources.keys.resolve(pd, wanted, access))
     }
 
     /// Takes a datagram with the right Q_Key. One that finds no receive, or too short a one, is
@@ -162,19 +144,12 @@ impl Receiving<'_> {
         source_qp: u32,
         extra: Extra,
     ) -> Result<(), Nak> {
-        self.sender = Some(Sender {
-            qp: source_qp,
-            ipv4: is_ipv4(packet.headers.route.source),
-        });
+        self.sender = Some(Sender { qp: source_qp, ipv4: is_ipv4(packet.headers.route.source) });
         let mut grh = [0; GRH_BYTES];
         grh[GRH_BYTES - packet.ip_header.len()..].copy_from_slice(packet.ip_header);
         let length = (GRH_BYTES + packet.payload.len()) as u32;
-        let arrival = Arrival {
-            length,
-            extra,
-            solicited: packet.headers.solicited,
-            written: false,
-        };
+        let arrival =
+            Arrival { length, extra, solicited: packet.headers.solicited, written: false };
         let taken = self.begin_receive().and_then(|()| {
             self.check_room(length.into())?;
             self.scatter(0, &grh)?;
@@ -228,10 +203,7 @@ impl Target for Receiving<'_> {
             }
             return Err(Refusal::NotReady);
         };
-        self.resources.log.trace(|| Traced::Receive {
-            qp: self.qp.number,
-            bytes: receive.bytes(),
-        });
+        self.resources.log.trace(|| Traced::Receive { qp: self.qp.number, bytes: receive.bytes() });
         receive.check().map_err(|rule| {
             self.report(Malformed, "message, at its receive WQE", rule);
             self.refuse(ReceiveStatus::LocalOperation, Nak::RemoteOperation)
@@ -262,8 +234,7 @@ impl Target for Receiving<'_> {
     }
 
     fn write(&mut self, target: Remote, data: &[u8]) -> Result<(), Refusal> {
-        self.resolve(target, Access::REMOTE_WRITE)
-            .map(|span| span.write(0, data))
+        self.resolve(target, Access::REMOTE_WRITE).map(|span| span.write(0, data))
     }
 
     fn check_read(&mut self, source: Remote) -> Result<(), Refusal> {
@@ -275,9 +246,7 @@ impl Target for Receiving<'_> {
     }
 
     fn read(&mut self, source: Remote, out: &mut [u8]) {
-        self.resources
-            .keys
-            .gather(self.qp.pd, [source].into_iter(), 0, out);
+        self.resources.keys.gather(self.qp.pd, [source].into_iter(), 0, out);
     }
 
     fn atomic(&mut self, atomic: Atomic) -> Result<u64, Refusal> {

@@ -45,12 +45,7 @@ pub struct Table {
 
 impl Table {
     pub fn new(memory: Span, format: Format) -> Self {
-        Self {
-            memory,
-            format,
-            next_msn: 0,
-            counter_is_lost: false,
-        }
+        Self { memory, format, next_msn: 0, counter_is_lost: false }
     }
 
     pub fn reset(&mut self) {
@@ -74,9 +69,7 @@ impl Table {
     /// Where the entry expected at `index` is. After a reset, any one that fits will do.
     pub fn locate(&self, index: usize, fits: impl Fn(Entry) -> bool) -> usize {
         let mut onwards = (index..self.len()).chain(0..index);
-        let found = self
-            .counter_is_lost
-            .then(|| onwards.find(|&index| fits(self.entry(index))));
+        let found = self.counter_is_lost.then(|| onwards.find(|&index| fits(self.entry(index))));
         found.flatten().unwrap_or(index)
     }
 
@@ -89,19 +82,10 @@ impl Table {
                 word >> PSN_NEXT_SHIFT,
                 Some(u16::from_le(self.memory.get(offset + WIDE_START_OFFSET))),
             ),
-            Format::Msn => (
-                word >> MSN_NEXT_SHIFT,
-                Some((word >> MSN_START_SHIFT) as u16),
-            ),
+            Format::Msn => (word >> MSN_NEXT_SHIFT, Some((word >> MSN_START_SHIFT) as u16)),
         };
-        let psns = PsnRange {
-            first: word as u32 & MASK_24,
-            next: next as u32 & MASK_24,
-        };
-        Entry {
-            psns,
-            start: start.map(u32::from),
-        }
+        let psns = PsnRange { first: word as u32 & MASK_24, next: next as u32 & MASK_24 };
+        Entry { psns, start: start.map(u32::from) }
     }
 
     pub fn bytes(&self, index: usize) -> Vec<u8> {

@@ -25,25 +25,20 @@ impl Nic {
     /// Notes a doorbell. The work that it asks for waits for [`run`](Self::run).
     pub fn ring(&mut self, register: &Register, value: u64) {
         let offset = register.offset;
-        self.resources
-            .log
-            .trace(|| Traced::Doorbell { offset, value });
+        self.resources.log.trace(|| Traced::Doorbell { offset, value });
         match Doorbell::decode(value, self.resources.model.is_p7()) {
             Ok(doorbell) => {
                 if let Err(rule) = self.deliver(register, &doorbell) {
-                    let Doorbell {
-                        kind, queue, index, ..
-                    } = doorbell;
+                    let Doorbell { kind, queue, index, .. } = doorbell;
                     let message = format_args!(
                         "doorbell {value:#018x} ({kind:?}, queue {queue:#x}, index {index}): {rule}"
                     );
                     self.resources.log.malformed(message);
                 }
             }
-            Err(rule) => self
-                .resources
-                .log
-                .malformed(format_args!("doorbell {value:#018x}: {rule}")),
+            Err(rule) => {
+                self.resources.log.malformed(format_args!("doorbell {value:#018x}: {rule}"))
+            }
         }
     }
 
@@ -54,17 +49,12 @@ impl Nic {
         }
         match doorbell.kind {
             Kind::Srq | Kind::ArmSrq => {
-                let srq = resources
-                    .srqs
-                    .get_mut(&doorbell.queue)
-                    .filter(|srq| srq.context == context);
+                let srq =
+                    resources.srqs.get_mut(&doorbell.queue).filter(|srq| srq.context == context);
                 srq.ok_or(NOT_OURS)?.ring(doorbell)
             }
             Kind::Cq | Kind::ArmSolicited | Kind::ArmAll | Kind::CutOffAck => {
-                let cq = resources
-                    .cqs
-                    .get_mut(&doorbell.queue)
-                    .filter(|cq| cq.context == context);
+                let cq = resources.cqs.get_mut(&doorbell.queue).filter(|cq| cq.context == context);
                 let cq = cq.ok_or(NOT_OURS)?;
                 cq.ring(doorbell, &resources.switches)?;
                 self.newly_armed |= doorbell.kind != Kind::Cq && cq.is_armed();
@@ -81,10 +71,8 @@ impl Nic {
         register: &Register,
         doorbell: &Doorbell,
     ) -> Result<(), &'static str> {
-        let qp = self
-            .qps
-            .get_mut(&doorbell.queue)
-            .filter(|qp| qp.identity.context == register.context);
+        let qp =
+            self.qps.get_mut(&doorbell.queue).filter(|qp| qp.identity.context == register.context);
         let qp = qp.ok_or(NOT_OURS)?;
         match (qp.state(), doorbell.kind, &mut qp.inbox.source) {
             // The provider flushes these requests by itself.
@@ -121,9 +109,7 @@ fn push_buffer<'a>(
     register: &Register<'a>,
     doorbell: &Doorbell,
 ) -> Result<(&'a Page, usize), &'static str> {
-    let (page, dpi) = register
-        .push_page
-        .ok_or("the context has no page of push buffers")?;
+    let (page, dpi) = register.push_page.ok_or("the context has no page of push buffers")?;
     let number = register.offset / REGISTER_BYTES;
     if doorbell.dpi != dpi {
         Err("its DPI is not that of the page of push buffers")
@@ -136,15 +122,10 @@ fn push_buffer<'a>(
 
 /// The NIC may use either copy of a pushed WQE, so the two must agree.
 fn check_push(qp: &mut Qp, register: &Register, doorbell: &Doorbell) -> Result<(), &'static str> {
-    let start = qp
-        .send_queue
-        .push_start
-        .take()
-        .ok_or("no push has been started")?;
+    let start = qp.send_queue.push_start.take().ok_or("no push has been started")?;
     let (page, offset) = push_buffer(register, doorbell)?;
     let in_ring = qp.send_queue.bytes(start);
     let mut pushed = vec![0; in_ring.len()];
     let same = page.read(offset, &mut pushed).is_ok() && pushed == in_ring;
-    same.then_some(())
-        .ok_or("the push buffer differs from the WQE in the ring")
+    same.then_some(()).ok_or("the push buffer differs from the WQE in the ring")
 }

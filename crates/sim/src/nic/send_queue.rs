@@ -55,10 +55,8 @@ impl SendQueue {
     pub fn reset(&mut self) {
         let mut table = self.table.take();
         table.iter_mut().for_each(Table::reset);
-        *self = Self {
-            producer: Position::AFTER_RESET,
-            ..Self::new(self.ring, self.variable, table)
-        };
+        *self =
+            Self { producer: Position::AFTER_RESET, ..Self::new(self.ring, self.variable, table) };
     }
 
     fn slots(&self) -> u32 {
@@ -67,19 +65,11 @@ impl SendQueue {
 
     /// The ring's length as doorbells count it.
     pub fn depth(&self) -> u32 {
-        if self.variable {
-            self.slots()
-        } else {
-            self.slots() / STATIC_SLOTS
-        }
+        if self.variable { self.slots() } else { self.slots() / STATIC_SLOTS }
     }
 
     pub fn start_slot(&self, position: u32) -> u32 {
-        if self.variable {
-            position
-        } else {
-            position * STATIC_SLOTS
-        }
+        if self.variable { position } else { position * STATIC_SLOTS }
     }
 
     /// The index that a CQE gives for this many completed WQEs.
@@ -104,11 +94,7 @@ impl SendQueue {
     /// Takes the next WQE, of which there must be one. If its size is bad, no other may follow.
     pub fn fetch(&mut self) -> Result<(), &'static str> {
         let (position, header) = (self.next, self.header(self.next));
-        self.fetched.push_back(Fetched {
-            position,
-            header,
-            recorded: None,
-        });
+        self.fetched.push_back(Fetched { position, header, recorded: None });
         if !(HEADER_SLOTS..=self.max_wqe_slots()).contains(&header.slots()) {
             return Err("its size is less than a header, or more than the largest WQE");
         }
@@ -131,11 +117,7 @@ impl SendQueue {
     }
 
     fn max_wqe_slots(&self) -> u32 {
-        if self.variable {
-            HEADER_SLOTS + VARIABLE_SGES
-        } else {
-            STATIC_SLOTS
-        }
+        if self.variable { HEADER_SLOTS + VARIABLE_SGES } else { STATIC_SLOTS }
     }
 
     /// The `nth` slot of the WQE at `position`, which may wrap the ring's end.
@@ -150,13 +132,8 @@ impl SendQueue {
 
     /// The WQE at `position`, as far as its size says.
     pub fn bytes(&self, position: u32) -> Vec<u8> {
-        let slots = self
-            .header(position)
-            .slots()
-            .clamp(HEADER_SLOTS, self.max_wqe_slots());
-        (0..slots)
-            .flat_map(|nth| self.slot(position, nth))
-            .collect()
+        let slots = self.header(position).slots().clamp(HEADER_SLOTS, self.max_wqe_slots());
+        (0..slots).flat_map(|nth| self.slot(position, nth)).collect()
     }
 
     fn data(&self, wqe: &Fetched) -> impl Iterator<Item = Slot> {
@@ -166,11 +143,7 @@ impl SendQueue {
 
     /// A WQE's buffers. An inline one has none.
     pub fn buffers(&self, wqe: &Fetched) -> impl Iterator<Item = Remote> {
-        let count = if wqe.header.is_inline() {
-            0
-        } else {
-            usize::MAX
-        };
+        let count = if wqe.header.is_inline() { 0 } else { usize::MAX };
         self.data(wqe).take(count).map(sge)
     }
 

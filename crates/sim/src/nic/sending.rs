@@ -29,10 +29,9 @@ impl Sending<'_> {
     fn report(&mut self, kind: ViolationKind, nth: usize, rule: impl Display) {
         let (qp, header) = (self.qp.number, self.queue.fetched[nth].header);
         let count = self.queue.completed + nth as u64 + 1;
-        self.resources.log.report(
-            kind,
-            format_args!("QP {qp:#x}, send request {count} ({header}): {rule}"),
-        );
+        self.resources
+            .log
+            .report(kind, format_args!("QP {qp:#x}, send request {count} ({header}): {rule}"));
     }
 
     fn newest(&self) -> usize {
@@ -58,32 +57,17 @@ impl Sending<'_> {
         let size = self.queue.fetch();
         let wqe = self.queue.fetched[self.newest()];
         let (qp, queue) = (self.qp.number, &self.queue);
-        self.resources.log.trace(|| Traced::Send {
-            qp,
-            bytes: queue.bytes(wqe.position),
-        });
+        self.resources.log.trace(|| Traced::Send { qp, bytes: queue.bytes(wqe.position) });
         size.map_err(|rule| self.malformed(rule))?;
-        let request = wqe
-            .header
-            .request()
-            .ok_or_else(|| self.malformed("no send WQE has this type"))?;
+        let request =
+            wqe.header.request().ok_or_else(|| self.malformed("no send WQE has this type"))?;
         self.check_operation(&request)?;
         self.check_length(&wqe, &request)?;
-        let access = if request.operation.fetches() {
-            Access::LOCAL_WRITE
-        } else {
-            Access::empty()
-        };
-        let admit = |buffer| {
-            self.resources
-                .keys
-                .admit(self.qp.pd, buffer, access)
-                .map(drop)
-        };
+        let access =
+            if request.operation.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
+        let admit = |buffer| self.resources.keys.admit(self.qp.pd, buffer, access).map(drop);
         let admitted = self.queue.buffers(&wqe).try_for_each(admit);
-        admitted
-            .map(|()| request)
-            .map_err(|denial| self.deny(self.newest(), denial))
+        admitted.map(|()| request).map_err(|denial| self.deny(self.newest(), denial))
     }
 
     fn check_operation(&mut self, request: &Request) -> Result<(), SendError> {
@@ -103,16 +87,9 @@ impl Sending<'_> {
 
     fn check_length(&mut self, wqe: &Fetched, request: &Request) -> Result<(), SendError> {
         let (length, slots) = (request.length, wqe.header.data_slots());
-        let held: u64 = self
-            .queue
-            .buffers(wqe)
-            .map(|buffer| u64::from(buffer.length))
-            .sum();
-        let limit = if self.qp.service == Service::Datagram {
-            MAX_MTU as u32
-        } else {
-            MAX_MESSAGE_BYTES
-        };
+        let held: u64 = self.queue.buffers(wqe).map(|buffer| u64::from(buffer.length)).sum();
+        let limit =
+            if self.qp.service == Service::Datagram { MAX_MTU as u32 } else { MAX_MESSAGE_BYTES };
         let atomic = matches!(request.operation, Operation::Atomic(_));
         if wqe.header.is_inline() {
             if request.operation.fetches() {
@@ -125,10 +102,9 @@ impl Sending<'_> {
         } else if atomic && slots != 1 {
             return Err(self.malformed("an atomic needs exactly one SGE"));
         } else if atomic && held < length.into() {
-            return Err(self.refuse(
-                SendError::LocalLength,
-                "its buffer is too short for the result",
-            ));
+            return Err(
+                self.refuse(SendError::LocalLength, "its buffer is too short for the result")
+            );
         } else if !atomic && held > limit.into() {
             return Err(self.refuse(
                 SendError::LocalLength,
@@ -144,10 +120,7 @@ impl Sending<'_> {
     ///
     /// In a static ring the kernel records the start as a slot and the C provider as a WQE.
     fn fits(&self, wqe: &Fetched, psns: PsnRange) -> impl Fn(Entry) -> bool + Copy + use<> {
-        let starts = [
-            wqe.position,
-            self.queue.start_slot(wqe.position) & u32::from(u16::MAX),
-        ];
+        let starts = [wqe.position, self.queue.start_slot(wqe.position) & u32::from(u16::MAX)];
         move |entry| entry.psns == psns && entry.start.is_none_or(|start| starts.contains(&start))
     }
 
@@ -163,41 +136,23 @@ impl Sending<'_> {
         }
         self.check(0)?;
         let header = self.queue.fetched[0].header;
-        let Some(Request {
-            operation: Operation::Send(extra),
-            length,
-            solicited,
-            ..
-        }) = header.request()
+        let Some(Request { operation: Operation::Send(extra), length, solicited, .. }) =
+            header.request()
         else {
             return Err(SendError::LocalOperation);
         };
         let to = header.addressee();
         let handle = self.resources.address_handles.get(&to.address_handle);
-        let Some(route) = handle
-            .filter(|handle| handle.pd == self.qp.pd)
-            .map(|handle| handle.route)
+        let Some(route) =
+            handle.filter(|handle| handle.pd == self.qp.pd).map(|handle| handle.route)
         else {
-            let rule = format_args!(
-                "its protection domain has no address handle {}",
-                to.address_handle
-            );
+            let rule =
+                format_args!("its protection domain has no address handle {}", to.address_handle);
             return Err(self.refuse(SendError::LocalOperation, rule));
         };
-        let qkey = if to.qkey & USE_OWN_QKEY == 0 {
-            to.qkey
-        } else {
-            own_qkey
-        };
-        let body = Body::Datagram {
-            qkey,
-            source_qp: self.qp.number,
-            extra,
-        };
-        let headers = Headers {
-            solicited,
-            ..Headers::new(route, to.qp, psn, body)
-        };
+        let qkey = if to.qkey & USE_OWN_QKEY == 0 { to.qkey } else { own_qkey };
+        let body = Body::Datagram { qkey, source_qp: self.qp.number, extra };
+        let headers = Headers { solicited, ..Headers::new(route, to.qp, psn, body) };
         let sent = wire.send(&headers, length as usize, |out| self.gather(0, 0, out));
         if sent {
             self.complete();
@@ -209,8 +164,7 @@ impl Sending<'_> {
     pub fn report_completions(&mut self) {
         if let Some(completed) = self.queue.unreported.take() {
             let cqe = Cqe::send(self.qp.handle, self.queue.cqe_index(completed), 0);
-            self.resources
-                .complete(self.qp.number, self.qp.send_cq, cqe, false);
+            self.resources.complete(self.qp.number, self.qp.send_cq, cqe, false);
         }
     }
 
@@ -221,11 +175,9 @@ impl Sending<'_> {
             SendError::RetriesExceeded => {
                 self.report(Broken, 0, "the peer has not answered, and no retry is left")
             }
-            SendError::RnrRetriesExceeded => self.report(
-                Broken,
-                0,
-                "the peer has no receive posted, and no retry is left",
-            ),
+            SendError::RnrRetriesExceeded => {
+                self.report(Broken, 0, "the peer has no receive posted, and no retry is left")
+            }
             _ => {}
         }
         let Some(wqe) = self.queue.fetched.pop_front() else {
@@ -239,8 +191,7 @@ impl Sending<'_> {
             self.queue.cqe_index(self.queue.completed)
         };
         let cqe = Cqe::send(self.qp.handle, index, error as u8);
-        self.resources
-            .complete(self.qp.number, self.qp.send_cq, cqe, true);
+        self.resources.complete(self.qp.number, self.qp.send_cq, cqe, true);
     }
 }
 
@@ -257,10 +208,9 @@ impl Requests for Sending<'_> {
             return;
         };
         let index = table.take_next(wqe.position, fits);
-        self.resources.log.trace(|| Traced::Retransmit {
-            qp: self.qp.number,
-            bytes: table.bytes(index),
-        });
+        self.resources
+            .log
+            .trace(|| Traced::Retransmit { qp: self.qp.number, bytes: table.bytes(index) });
         let entry = table.entry(index);
         self.queue.fetched[nth].recorded = Some((psns, index));
         if !fits(entry) {
@@ -288,24 +238,15 @@ impl Requests for Sending<'_> {
     }
 
     fn check(&mut self, nth: usize) -> Result<(), SendError> {
-        let resolve = |buffer| {
-            self.resources
-                .keys
-                .resolve(self.qp.pd, buffer, Access::empty())
-                .map(drop)
-        };
-        let resolved = self
-            .queue
-            .buffers(&self.queue.fetched[nth])
-            .try_for_each(resolve);
+        let resolve =
+            |buffer| self.resources.keys.resolve(self.qp.pd, buffer, Access::empty()).map(drop);
+        let resolved = self.queue.buffers(&self.queue.fetched[nth]).try_for_each(resolve);
         // A later request is asked about again and again until it is the oldest.
-        resolved.map_err(|denial| {
-            if nth == 0 {
-                self.deny(nth, denial)
-            } else {
-                SendError::LocalProtection
-            }
-        })
+        resolved.map_err(
+            |denial| {
+                if nth == 0 { self.deny(nth, denial) } else { SendError::LocalProtection }
+            },
+        )
     }
 
     fn gather(&mut self, nth: usize, offset: u32, out: &mut [u8]) {
@@ -313,18 +254,13 @@ impl Requests for Sending<'_> {
         if wqe.header.is_inline() {
             self.queue.read_inline(wqe, out);
         } else {
-            self.resources
-                .keys
-                .gather(self.qp.pd, self.queue.buffers(wqe), offset, out);
+            self.resources.keys.gather(self.qp.pd, self.queue.buffers(wqe), offset, out);
         }
     }
 
     fn scatter(&mut self, offset: u32, data: &[u8]) -> Result<(), SendError> {
         let buffers = self.queue.buffers(&self.queue.fetched[0]);
-        let scattered = self
-            .resources
-            .keys
-            .scatter(self.qp.pd, buffers, offset, data);
+        let scattered = self.resources.keys.scatter(self.qp.pd, buffers, offset, data);
         scattered.map_err(|denial| self.deny(0, denial))
     }
 

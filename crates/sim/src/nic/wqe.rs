@@ -34,11 +34,7 @@ pub type Slot = [u8; SLOT_BYTES as usize];
 pub fn sge(slot: Slot) -> Remote {
     let [address, rest]: [U64; 2] = transmute!(slot);
     let (key, length) = halves(rest);
-    Remote {
-        address: address.get(),
-        key,
-        length,
-    }
+    Remote { address: address.get(), key, length }
 }
 
 fn halves(word: U64) -> (u32, u32) {
@@ -107,22 +103,10 @@ impl Header {
     /// What a send WQE asks for, unless its type is unknown.
     pub fn request(&self) -> Option<Request> {
         let (value, length) = (self.value.get(), halves(self.words[0]).0);
-        let remote = Remote {
-            address: self.words[1].get(),
-            key: halves(self.words[2]).0,
-            length,
-        };
+        let remote = Remote { address: self.words[1].get(), key: halves(self.words[2]).0, length };
         let [address, operand, compare] = self.words.map(U64::get);
         let atomic = |compare| {
-            (
-                Operation::Atomic(Atomic {
-                    address,
-                    key: value,
-                    operand,
-                    compare,
-                }),
-                Atomic::BYTES,
-            )
+            (Operation::Atomic(Atomic { address, key: value, operand, compare }), Atomic::BYTES)
         };
         let (operation, length) = match self.kind {
             SEND => (Operation::Send(Extra::None), length),
@@ -136,21 +120,13 @@ impl Header {
             _ => return None,
         };
         let fenced = self.flags & (READ_FENCE | FULL_FENCE) != 0;
-        Some(Request {
-            operation,
-            length,
-            solicited: self.flags & SOLICITED != 0,
-            fenced,
-        })
+        Some(Request { operation, length, solicited: self.flags & SOLICITED != 0, fenced })
     }
 }
 
 impl fmt::Display for Header {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(Request {
-            operation, length, ..
-        }) = self.request()
-        else {
+        let Some(Request { operation, length, .. }) = self.request() else {
             return write!(f, "type {:#04x}", self.kind);
         };
         let name = match operation {

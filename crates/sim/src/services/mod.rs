@@ -118,11 +118,7 @@ impl Services {
 
     /// Lets `agent` send at the time `now`.
     pub fn sender(&mut self, agent: Agent, now: Instant) -> Sender<'_> {
-        Sender {
-            services: self,
-            agent,
-            now,
-        }
+        Sender { services: self, agent, now }
     }
 
     /// Finds the one agent, if any, that a datagram from the wire is for.
@@ -217,14 +213,8 @@ impl Sender<'_> {
     /// Sends until a response comes, the agent cancels `token`, or the retries run out.
     pub fn request(&mut self, token: Token, datagram: Datagram, retry: Retry) {
         self.send(datagram.clone());
-        let request = Outstanding {
-            datagram,
-            retry,
-            deadline: self.now + retry.interval,
-        };
-        self.services
-            .outstanding
-            .insert((self.agent, token), request);
+        let request = Outstanding { datagram, retry, deadline: self.now + retry.interval };
+        self.services.outstanding.insert((self.agent, token), request);
     }
 
     /// Waits `interval` from now, and between the retries that are left.

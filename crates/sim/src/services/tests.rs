@@ -6,14 +6,8 @@ use zerocopy::IntoBytes;
 use super::*;
 use crate::link::{Fabric, Link};
 
-const VENDOR: Class = Class {
-    number: 0x09,
-    version: 1,
-};
-const RETRY: Retry = Retry {
-    interval: Duration::from_secs(1),
-    retries: 2,
-};
+const VENDOR: Class = Class { number: 0x09, version: 1 };
+const RETRY: Retry = Retry { interval: Duration::from_secs(1), retries: 2 };
 const TOKEN: Token = 7;
 
 static STATIONS: LazyLock<[StationId; 2]> = LazyLock::new(|| {
@@ -54,10 +48,7 @@ fn a_second_claim_on_a_class_and_method_is_refused_whole() {
     let second = services.register(VENDOR, &[method::SET]).unwrap();
     for (method, consumer) in [(method::GET, first), (method::SET, second)] {
         let expected = Delivery::Unsolicited(datagram(method, 1));
-        assert_eq!(
-            services.receive(datagram(method, 1)),
-            Some((consumer, expected))
-        );
+        assert_eq!(services.receive(datagram(method, 1)), Some((consumer, expected)));
     }
 }
 

@@ -154,8 +154,7 @@ impl Requester {
 
     /// When [`expire`](Self::expire) next has work.
     pub fn deadline(&self) -> Option<Instant> {
-        self.timer
-            .map(|(Timer::Answer(at) | Timer::NotReady(at))| at)
+        self.timer.map(|(Timer::Answer(at) | Timer::NotReady(at))| at)
     }
 
     /// Sends all that the window and the wire allow.
@@ -177,14 +176,9 @@ impl Requester {
             }
         }
         if self.timer.is_none() && self.sent > 0 {
-            self.timer = self
-                .limits
-                .timeout
-                .map(|timeout| Timer::Answer(now + timeout));
+            self.timer = self.limits.timeout.map(|timeout| Timer::Answer(now + timeout));
         }
-        self.doomed
-            .filter(|_| self.flights.is_empty())
-            .map_or(Ok(()), Err)
+        self.doomed.filter(|_| self.flights.is_empty()).map_or(Ok(()), Err)
     }
 
     fn fetch(&mut self, path: &Path, queue: &mut impl Requests) -> bool {
@@ -195,10 +189,7 @@ impl Requester {
             Some(Ok(request)) => {
                 let first = self.next_psn;
                 self.next_psn = psn_add(first, path.packets(request.length));
-                let psns = PsnRange {
-                    first,
-                    next: self.next_psn,
-                };
+                let psns = PsnRange { first, next: self.next_psn };
                 queue.assign(psns);
                 self.flights.push_back(Flight { request, psns });
                 return true;
@@ -221,10 +212,7 @@ impl Requester {
             (false, false) => return true,
         };
         let earlier = self.flights.iter().take(self.cursor.nth);
-        earlier
-            .filter(|flight| flight.request.operation.fetches())
-            .count()
-            < allowed.into()
+        earlier.filter(|flight| flight.request.operation.fetches()).count() < allowed.into()
     }
 
     fn send_packet(
@@ -249,26 +237,12 @@ impl Requester {
         let mut headers = path.headers(psn_add(psns.first, packet), body);
         headers.solicited = last && request.solicited;
         headers.ack_request = last || (packet + 1).is_multiple_of(ACK_INTERVAL);
-        if !wire.send(&headers, length as usize, |out| {
-            queue.gather(nth, offset, out)
-        }) {
+        if !wire.send(&headers, length as usize, |out| queue.gather(nth, offset, out)) {
             return false;
         }
         let (cursor, end) = match last {
-            true => (
-                Cursor {
-                    nth: nth + 1,
-                    packet: 0,
-                },
-                psns.next,
-            ),
-            false => (
-                Cursor {
-                    nth,
-                    packet: packet + 1,
-                },
-                psn_add(headers.psn, 1),
-            ),
+            true => (Cursor { nth: nth + 1, packet: 0 }, psns.next),
+            false => (Cursor { nth, packet: packet + 1 }, psn_add(headers.psn, 1)),
         };
         self.cursor = cursor;
         self.sent = self.sent.max(psn_distance(self.oldest_unanswered, end));
@@ -398,11 +372,7 @@ impl Requester {
     }
 
     fn recover(&mut self, queue: &mut impl Requests) -> Result<(), SendError> {
-        if self.recovering {
-            Ok(())
-        } else {
-            self.retry(queue)
-        }
+        if self.recovering { Ok(()) } else { self.retry(queue) }
     }
 
     fn retry(&mut self, queue: &mut impl Requests) -> Result<(), SendError> {
@@ -418,14 +388,9 @@ impl Requester {
     ///
     /// Hardware would send the wrong bytes for a wrong entry. Here the request fails.
     fn go_back(&mut self, queue: &mut impl Requests) -> Result<(), SendError> {
-        let psns = queue
-            .recorded_psns()
-            .filter(|&psns| psns == self.flights[0].psns);
+        let psns = queue.recorded_psns().filter(|&psns| psns == self.flights[0].psns);
         let packet = psns.and_then(|psns| psns.position(self.oldest_unanswered));
-        self.cursor = Cursor {
-            nth: 0,
-            packet: packet.ok_or(SendError::LocalOperation)?,
-        };
+        self.cursor = Cursor { nth: 0, packet: packet.ok_or(SendError::LocalOperation)? };
         self.recovering = true;
         Ok(())
     }

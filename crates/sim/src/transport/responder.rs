@@ -165,8 +165,7 @@ impl Responder {
             }
         };
         // The requester has gone back, and will ask again for all that follows.
-        self.responses
-            .retain(|&(queued, _)| psn_distance(psn, queued) > HALF_PSN_SPACE);
+        self.responses.retain(|&(queued, _)| psn_distance(psn, queued) > HALF_PSN_SPACE);
         if self.responses.len() < MAX_FETCHES {
             self.responses.push_back((psn, fetched));
         }
@@ -205,8 +204,7 @@ impl Responder {
             }
             (Body::Read(rest), None) => {
                 target.check_read(rest)?;
-                self.responses
-                    .push_back((psn, Fetched::Read { rest, begun: false }));
+                self.responses.push_back((psn, Fetched::Read { rest, begun: false }));
                 return Ok(path.packets(rest.length));
             }
             (Body::Atomic(atomic), None) => {
@@ -223,8 +221,7 @@ impl Responder {
             self.atomic_results.pop_front();
         }
         self.atomic_results.push_back((psn, original));
-        self.responses
-            .push_back((psn, Fetched::Atomic { original }));
+        self.responses.push_back((psn, Fetched::Atomic { original }));
     }
 
     /// Sends the answers that are due. It fails once a fatal refusal has gone out.
@@ -240,10 +237,7 @@ impl Responder {
             }
         }
         if let Some((psn, syndrome)) = self.verdict {
-            let body = Body::Acknowledge(Ack {
-                syndrome,
-                msn: self.msn,
-            });
+            let body = Body::Acknowledge(Ack { syndrome, msn: self.msn });
             if !wire.send(&path.headers(psn, body), 0, |_| {}) {
                 return Ok(());
             }
@@ -262,11 +256,9 @@ impl Responder {
         let (psn, fetched) = self.responses[0];
         let ack = Ack::positive(self.msn);
         let (body, share, rest) = match fetched {
-            Fetched::Atomic { original } => (
-                Body::AtomicAcknowledge(ack, original),
-                Remote::default(),
-                None,
-            ),
+            Fetched::Atomic { original } => {
+                (Body::AtomicAcknowledge(ack, original), Remote::default(), None)
+            }
             Fetched::Read { rest, begun } => {
                 let share = rest.limit(path.mtu);
                 if let Err(refusal) = target.recheck_read(share) {
@@ -275,16 +267,12 @@ impl Responder {
                     return true;
                 }
                 let rest = Some(rest.skip(path.mtu)).filter(|rest| rest.length > 0);
-                (
-                    Body::ReadResponse(Place::new(!begun, rest.is_none()), ack),
-                    share,
-                    rest,
-                )
+                (Body::ReadResponse(Place::new(!begun, rest.is_none()), ack), share, rest)
             }
         };
-        if !wire.send(&path.headers(psn, body), share.length as usize, |out| {
-            target.read(share, out)
-        }) {
+        if !wire
+            .send(&path.headers(psn, body), share.length as usize, |out| target.read(share, out))
+        {
             return false;
         }
         match rest {
@@ -310,12 +298,7 @@ fn take_send(
         return Ok(Some(Partial::Send { received: length }));
     }
     let solicited = packet.headers.solicited;
-    target.finish_receive(Arrival {
-        length,
-        extra,
-        solicited,
-        written: false,
-    })?;
+    target.finish_receive(Arrival { length, extra, solicited, written: false })?;
     Ok(None)
 }
 
@@ -336,15 +319,7 @@ fn take_write(
     target.write(rest.limit(share), packet.payload)?;
     if extra != Extra::None {
         let solicited = packet.headers.solicited;
-        target.finish_receive(Arrival {
-            length,
-            extra,
-            solicited,
-            written: true,
-        })?;
+        target.finish_receive(Arrival { length, extra, solicited, written: true })?;
     }
-    Ok((!place.is_last()).then(|| Partial::Write {
-        rest: rest.skip(share),
-        length,
-    }))
+    Ok((!place.is_last()).then(|| Partial::Write { rest: rest.skip(share), length }))
 }

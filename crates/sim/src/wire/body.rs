@@ -94,11 +94,7 @@ impl Extra {
     }
 
     fn parse(immediate: bool, input: &mut Reader) -> Option<Self> {
-        if immediate {
-            input.u32().map(Self::Immediate)
-        } else {
-            Some(Self::None)
-        }
+        if immediate { input.u32().map(Self::Immediate) } else { Some(Self::None) }
     }
 }
 
@@ -114,19 +110,12 @@ impl Remote {
     /// What is left after the first `bytes`.
     pub fn skip(self, bytes: u32) -> Self {
         let address = self.address.wrapping_add(bytes.into());
-        Self {
-            address,
-            length: self.length.saturating_sub(bytes),
-            ..self
-        }
+        Self { address, length: self.length.saturating_sub(bytes), ..self }
     }
 
     /// No more than the first `bytes`.
     pub fn limit(self, bytes: u32) -> Self {
-        Self {
-            length: self.length.min(bytes),
-            ..self
-        }
+        Self { length: self.length.min(bytes), ..self }
     }
 
     fn emit(self, out: &mut Writer) {
@@ -136,11 +125,7 @@ impl Remote {
     }
 
     fn parse(input: &mut Reader) -> Option<Self> {
-        Some(Self {
-            address: input.u64()?,
-            key: input.u32()?,
-            length: input.u32()?,
-        })
+        Some(Self { address: input.u64()?, key: input.u32()?, length: input.u32()? })
     }
 }
 
@@ -159,11 +144,7 @@ impl Atomic {
     pub const BYTES: u32 = 8;
 
     pub fn target(self) -> Remote {
-        Remote {
-            address: self.address,
-            key: self.key,
-            length: Self::BYTES,
-        }
+        Remote { address: self.address, key: self.key, length: Self::BYTES }
     }
 
     /// What the target holds afterwards.
@@ -217,18 +198,11 @@ impl Ack {
     const NOT_READY: u8 = 0x20;
     const NAK: u8 = 0x60;
     const NO_CREDIT_COUNT: u8 = 0x1f;
-    const NAKS: [Nak; 4] = [
-        Nak::Sequence,
-        Nak::InvalidRequest,
-        Nak::RemoteAccess,
-        Nak::RemoteOperation,
-    ];
+    const NAKS: [Nak; 4] =
+        [Nak::Sequence, Nak::InvalidRequest, Nak::RemoteAccess, Nak::RemoteOperation];
 
     pub fn positive(msn: u32) -> Self {
-        Self {
-            syndrome: Syndrome::Ack,
-            msn,
-        }
+        Self { syndrome: Syndrome::Ack, msn }
     }
 
     fn emit(self, out: &mut Writer) {
@@ -250,10 +224,7 @@ impl Ack {
             Self::NAK => Syndrome::Nak(*Self::NAKS.get(usize::from(value))?),
             _ => return None,
         };
-        Some(Self {
-            syndrome,
-            msn: u32::from_be_bytes(header) & MASK_24,
-        })
+        Some(Self { syndrome, msn: u32::from_be_bytes(header) & MASK_24 })
     }
 }
 
@@ -280,10 +251,7 @@ pub enum Body {
 impl Body {
     /// Whether this goes from a responder to a requester.
     pub fn is_response(&self) -> bool {
-        matches!(
-            self,
-            Self::ReadResponse(..) | Self::Acknowledge(_) | Self::AtomicAcknowledge(..)
-        )
+        matches!(self, Self::ReadResponse(..) | Self::Acknowledge(_) | Self::AtomicAcknowledge(..))
     }
 
     pub(super) fn opcode(&self) -> u8 {
@@ -293,9 +261,7 @@ impl Body {
             Self::Send(place, extra) => place.opcode(SEND_FIRST, extra.is_immediate()),
             Self::Write(place, _, extra) => place.opcode(WRITE_FIRST, extra.is_immediate()),
             Self::Read(_) => READ_REQUEST,
-            Self::Atomic(Atomic {
-                compare: Some(_), ..
-            }) => COMPARE_SWAP,
+            Self::Atomic(Atomic { compare: Some(_), .. }) => COMPARE_SWAP,
             Self::Atomic(_) => FETCH_ADD,
             Self::ReadResponse(place, _) => READ_RESPONSE_FIRST + place as u8,
             Self::Acknowledge(_) => ACKNOWLEDGE,
@@ -342,9 +308,7 @@ impl Body {
                 ack.emit(out);
                 out.put(original.to_be_bytes());
             }
-            Self::Datagram {
-                qkey, source_qp, ..
-            } => {
+            Self::Datagram { qkey, source_qp, .. } => {
                 out.put(qkey.to_be_bytes());
                 out.put((source_qp & MASK_24).to_be_bytes());
             }
@@ -364,11 +328,8 @@ impl Body {
             SEND_ONLY_INVALIDATE => Self::Send(Place::Only, Extra::Invalidate(input.u32()?)),
             WRITE_FIRST..=WRITE_ONLY_IMMEDIATE => {
                 let (place, immediate) = SEGMENTS[usize::from(opcode - WRITE_FIRST)];
-                let target = if place.is_first() {
-                    Remote::parse(input)?
-                } else {
-                    Remote::default()
-                };
+                let target =
+                    if place.is_first() { Remote::parse(input)? } else { Remote::default() };
                 Self::Write(place, target, Extra::parse(immediate, input)?)
             }
             READ_REQUEST => Self::Read(Remote::parse(input)?),

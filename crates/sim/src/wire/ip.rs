@@ -52,17 +52,11 @@ impl Route {
     }
 
     fn ipv4_ends(&self) -> Option<(Ipv4Addr, Ipv4Addr)> {
-        self.source
-            .to_ipv4_mapped()
-            .zip(self.destination.to_ipv4_mapped())
+        self.source.to_ipv4_mapped().zip(self.destination.to_ipv4_mapped())
     }
 
     fn ip_length(&self) -> usize {
-        if self.ipv4_ends().is_some() {
-            IPV4_BYTES
-        } else {
-            IPV6_BYTES
-        }
+        if self.ipv4_ends().is_some() { IPV4_BYTES } else { IPV6_BYTES }
     }
 
     pub(super) fn header_length(&self) -> usize {

@@ -41,14 +41,7 @@ pub struct Headers {
 impl Headers {
     /// The headers of a packet that asks for neither an event nor an acknowledgement.
     pub fn new(route: Route, destination_qp: u32, psn: u32, body: Body) -> Self {
-        Self {
-            route,
-            destination_qp,
-            psn,
-            solicited: false,
-            ack_request: false,
-            body,
-        }
+        Self { route, destination_qp, psn, solicited: false, ack_request: false, body }
     }
 
     /// The length of the frame that carries `payload` bytes.
@@ -70,10 +63,7 @@ impl Headers {
         let ack_request = if self.ack_request { ACK_REQUEST } else { 0 };
         let mut out = Writer(frame);
         self.route.emit(&mut out, frame_length, self.destination_qp);
-        out.put([
-            self.body.opcode(),
-            solicited | MIGRATED | (pad as u8) << PAD_SHIFT,
-        ]);
+        out.put([self.body.opcode(), solicited | MIGRATED | (pad as u8) << PAD_SHIFT]);
         out.put(DEFAULT_PKEY.to_be_bytes());
         out.put((self.destination_qp & MASK_24).to_be_bytes());
         out.put((ack_request | self.psn & MASK_24).to_be_bytes());
@@ -112,10 +102,6 @@ impl<'a> Packet<'a> {
             ack_request: sequence & ACK_REQUEST != 0,
             body,
         };
-        (length <= MAX_MTU).then(|| Self {
-            headers,
-            ip_header,
-            payload: &input.0[..length],
-        })
+        (length <= MAX_MTU).then(|| Self { headers, ip_header, payload: &input.0[..length] })
     }
 }

@@ -2,11 +2,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use super::*;
 
-const TARGET: Remote = Remote {
-    address: 0x1122_3344_5566_7788,
-    key: 0x99aa_bbcc,
-    length: 5,
-};
+const TARGET: Remote = Remote { address: 0x1122_3344_5566_7788, key: 0x99aa_bbcc, length: 5 };
 
 fn ipv4() -> Route {
     let gid = |host| Ipv4Addr::new(192, 0, 2, host).to_ipv6_mapped();
@@ -15,18 +11,12 @@ fn ipv4() -> Route {
 
 fn ipv6() -> Route {
     let gid = |host| Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, host);
-    Route {
-        traffic_class: 0xa8,
-        flow_label: 0xf_1234,
-        ..Route::between(gid(1), gid(2))
-    }
+    Route { traffic_class: 0xa8, flow_label: 0xf_1234, ..Route::between(gid(1), gid(2)) }
 }
 
 fn frame(headers: &Headers, payload: &[u8]) -> Vec<u8> {
     let mut frame = vec![0xee; headers.frame_length(payload.len())];
-    headers
-        .emit(&mut frame, payload.len())
-        .copy_from_slice(payload);
+    headers.emit(&mut frame, payload.len()).copy_from_slice(payload);
     frame
 }
 
@@ -35,20 +25,9 @@ fn bodies() -> Vec<(u8, Body)> {
     use Place::*;
     let (plain, immediate, invalidate) = (Extra::None, Extra::Immediate(7), Extra::Invalidate(9));
     let (untargeted, ack) = (Remote::default(), Ack::positive(0xab_cdef));
-    let atomic = |compare| {
-        Body::Atomic(Atomic {
-            address: 8,
-            key: 3,
-            operand: 1 << 60,
-            compare,
-        })
-    };
+    let atomic = |compare| Body::Atomic(Atomic { address: 8, key: 3, operand: 1 << 60, compare });
     let verdict = |syndrome| Body::Acknowledge(Ack { syndrome, msn: 1 });
-    let datagram = |extra| Body::Datagram {
-        qkey: 0x8001_0000,
-        source_qp: 0x01_2345,
-        extra,
-    };
+    let datagram = |extra| Body::Datagram { qkey: 0x8001_0000, source_qp: 0x01_2345, extra };
     vec![
         (0x00, Body::Send(First, plain)),
         (0x01, Body::Send(Middle, plain)),
@@ -90,16 +69,10 @@ fn a_write_over_ipv4_has_the_standard_bytes() {
         ..Headers::new(ipv4(), 0x01_2345, 0xff_fffe, body)
     };
     let expected: [&[u8]; 7] = [
-        &[
-            0x45, 0, 0, 72, 0, 0, 0x40, 0, 64, 17, 0xb6, 0xa1, 192, 0, 2, 1, 192, 0, 2, 2,
-        ],
+        &[0x45, 0, 0, 72, 0, 0, 0x40, 0, 64, 17, 0xb6, 0xa1, 192, 0, 2, 1, 192, 0, 2, 2],
         &[0xe3, 0x45, 0x12, 0xb7, 0, 52, 0, 0],
-        &[
-            0x0b, 0xf0, 0xff, 0xff, 0, 0x01, 0x23, 0x45, 0x80, 0xff, 0xff, 0xfe,
-        ],
-        &[
-            0x11, 0x22, 0x33, 0x44, 0x55, 0x66, 0x77, 0x88, 0x99, 0xaa, 0xbb, 0xcc, 0, 0, 0, 5,
-        ],
+        &[0x0b, 0xf0, 0xff, 0xff, 0, 0x01, 0x23, 0x45, 0x80, 0xff, 0xff, 0xfe],
+        &[0x11, 0x22, 0x33, 0x44, 0x55, 0x66, 0x77, 0x88, 0x99, 0xaa, 0xbb, 0xcc, 0, 0, 0, 5],
         &[1, 2, 3, 4],
         b"hello\0\0\0",
         &[0; 4],
@@ -109,15 +82,9 @@ fn a_write_over_ipv4_has_the_standard_bytes() {
 
 #[test]
 fn the_ipv6_header_holds_class_label_and_length() {
-    let frame = frame(
-        &Headers::new(ipv6(), 2, 0, Body::Acknowledge(Ack::positive(1))),
-        &[],
-    );
+    let frame = frame(&Headers::new(ipv6(), 2, 0, Body::Acknowledge(Ack::positive(1))), &[]);
     assert_eq!(frame[..8], [0x6a, 0x8f, 0x12, 0x34, 0, 28, 17, 64]);
-    assert_eq!(
-        Packet::parse(&frame).unwrap().ip_header,
-        &frame[..GRH_BYTES]
-    );
+    assert_eq!(Packet::parse(&frame).unwrap().ip_header, &frame[..GRH_BYTES]);
 }
 
 #[test]
@@ -125,10 +92,8 @@ fn every_opcode_parses_back_with_any_padding() {
     for route in [ipv4(), ipv6()] {
         for (opcode, body) in bodies() {
             for length in [0, 1, 2, 3, 4, MAX_MTU] {
-                let (headers, payload) = (
-                    Headers::new(route, 0xf_0001, 0x12_3456, body),
-                    vec![0x5a; length],
-                );
+                let (headers, payload) =
+                    (Headers::new(route, 0xf_0001, 0x12_3456, body), vec![0x5a; length]);
                 let frame = frame(&headers, &payload);
                 let packet = Packet::parse(&frame).unwrap();
                 assert_eq!(frame[route.header_length()], opcode, "{body:?}");
@@ -143,11 +108,7 @@ fn a_frame_cut_short_is_refused() {
     for (_, body) in bodies() {
         let frame = frame(&Headers::new(ipv4(), 2, 0, body), b"abc");
         for length in 0..frame.len() {
-            assert_eq!(
-                Packet::parse(&frame[..length]),
-                None,
-                "{body:?} at {length}"
-            );
+            assert_eq!(Packet::parse(&frame[..length]), None, "{body:?} at {length}");
         }
     }
 }
@@ -156,11 +117,8 @@ fn a_frame_cut_short_is_refused() {
 fn another_transport_port_or_an_oversized_payload_is_refused() {
     const UNRELIABLE_CONNECTED_SEND: u8 = 0x24;
     let headers = Headers::new(ipv4(), 2, 0, Body::Send(Place::Only, Extra::None));
-    for (offset, byte) in [
-        (ipv4().header_length(), UNRELIABLE_CONNECTED_SEND),
-        (23, 0xb8),
-        (9, 6),
-    ] {
+    for (offset, byte) in [(ipv4().header_length(), UNRELIABLE_CONNECTED_SEND), (23, 0xb8), (9, 6)]
+    {
         let mut frame = frame(&headers, &[]);
         frame[offset] = byte;
         assert_eq!(Packet::parse(&frame), None);

@@ -1,8 +1,5 @@
 //! A driver of the barest kind, which writes what no real provider would.
-#![expect(
-    unsafe_code,
-    reason = "sends commands, and shares rings with the adapter"
-)]
+#![expect(unsafe_code, reason = "sends commands, and shares rings with the adapter")]
 
 use std::fs::File;
 use std::io::Read;
@@ -46,24 +43,13 @@ impl Memory {
     pub fn put(&self, offset: usize, bytes: &[u8]) {
         assert!(offset + bytes.len() <= self.0.len());
         // SAFETY: the bytes are inside the mapping.
-        unsafe {
-            self.0
-                .as_mut_ptr()
-                .add(offset)
-                .copy_from(bytes.as_ptr(), bytes.len())
-        };
+        unsafe { self.0.as_mut_ptr().add(offset).copy_from(bytes.as_ptr(), bytes.len()) };
     }
 
     pub fn get<const N: usize>(&self, offset: usize) -> [u8; N] {
         assert!(offset + N <= self.0.len());
         // SAFETY: the bytes are inside the mapping.
-        unsafe {
-            self.0
-                .as_ptr()
-                .add(offset)
-                .cast::<[u8; N]>()
-                .read_volatile()
-        }
+        unsafe { self.0.as_ptr().add(offset).cast::<[u8; N]>().read_volatile() }
     }
 
     /// Makes the memory as good as unmapped, while nothing else can take its place.
@@ -88,10 +74,7 @@ impl EventFile {
 
     pub fn next<T: FromBytes + IntoBytes>(&self) -> Option<T> {
         let mut event = T::new_zeroed();
-        (&self.0)
-            .read_exact(event.as_mut_bytes())
-            .ok()
-            .map(|()| event)
+        (&self.0).read_exact(event.as_mut_bytes()).ok().map(|()| event)
     }
 }
 
@@ -124,8 +107,7 @@ impl Node {
     }
 
     pub fn get_context(&self) -> (GetContextReply, ContextReply) {
-        self.call(GET_CONTEXT, Bare::default(), wants::VARIABLE_WQES)
-            .unwrap()
+        self.call(GET_CONTEXT, Bare::default(), wants::VARIABLE_WQES).unwrap()
     }
 }
 
@@ -158,10 +140,7 @@ impl Driver {
         let (pd, page): (u32, PdReply) = node.call(ALLOC_PD, Bare::default(), ()).unwrap();
         let (channel, ()) = node.call(CREATE_COMP_CHANNEL, Bare::default(), ()).unwrap();
         let mut driver = Self {
-            doorbell: node
-                .0
-                .map(u64::from_ne_bytes(page.doorbell_offset), 4096, true)
-                .unwrap(),
+            doorbell: node.0.map(u64::from_ne_bytes(page.doorbell_offset), 4096, true).unwrap(),
             node,
             adapter,
             events,
@@ -175,10 +154,7 @@ impl Driver {
             receive_ring: Memory::new(),
             cq_ring: Memory::new(),
         };
-        driver.key = driver
-            .register(driver.data.address(), ALL_ACCESS)
-            .unwrap()
-            .lkey;
+        driver.key = driver.register(driver.data.address(), ALL_ACCESS).unwrap().lkey;
         driver.cq = driver.create_cq(&driver.cq_ring, 1);
         driver.qp = driver.create_qp(qp_type).unwrap();
         driver.connect(qp_type);
@@ -205,14 +181,7 @@ impl Driver {
             ..CreateCq::default()
         };
         self.node
-            .call(
-                CREATE_CQ,
-                request,
-                CqRequest {
-                    ring: ring.address(),
-                    ..CqRequest::default()
-                },
-            )
+            .call(CREATE_CQ, request, CqRequest { ring: ring.address(), ..CqRequest::default() })
             .unwrap()
     }
 
@@ -235,28 +204,18 @@ impl Driver {
             sq_slots: SEND_DEPTH,
             ..QpRequest::default()
         };
-        self.node
-            .call::<_, QpReply>(CREATE_QP, request, ours)
-            .map(|reply| reply.0)
+        self.node.call::<_, QpReply>(CREATE_QP, request, ours).map(|reply| reply.0)
     }
 
     pub fn own_gid(&self) -> [u8; 16] {
-        let text = self
-            .adapter
-            .host()
-            .read_sysfs("class/infiniband/bnxt_re0/ports/1/gids/0")
-            .unwrap();
+        let text =
+            self.adapter.host().read_sysfs("class/infiniband/bnxt_re0/ports/1/gids/0").unwrap();
         text.trim().parse::<std::net::Ipv6Addr>().unwrap().octets()
     }
 
     pub fn modify(&self, qp_state: u8, attr_mask: u32) -> Result<(), Errno> {
         let request = ModifyQp {
-            dest: QpDest {
-                dgid: self.own_gid(),
-                is_global: 1,
-                port_num: 1,
-                ..QpDest::default()
-            },
+            dest: QpDest { dgid: self.own_gid(), is_global: 1, port_num: 1, ..QpDest::default() },
             qp_handle: self.qp.qp_handle,
             attr_mask,
             dest_qp_num: self.qp.qpn,
@@ -271,11 +230,7 @@ impl Driver {
     }
 
     fn connect(&self, qp_type: u8) {
-        let masks = if qp_type == RC {
-            [0x39, 0x12_9181, 0x1_2e01]
-        } else {
-            [0x71, 0x1, 0x1_0001]
-        };
+        let masks = if qp_type == RC { [0x39, 0x12_9181, 0x1_2e01] } else { [0x71, 0x1, 0x1_0001] };
         for (state, mask) in [INIT, RTR, RTS].into_iter().zip(masks) {
             self.modify(state, mask).unwrap();
         }
@@ -284,9 +239,7 @@ impl Driver {
     /// `low` is the index, the epoch and the toggle.
     pub fn ring(&self, kind: u64, queue: u32, low: u32) {
         let value = kind << 60 | 1 << 58 | u64::from(queue) << 32 | u64::from(low);
-        self.adapter
-            .doorbell()
-            .ring(self.doorbell.as_ptr().addr(), value);
+        self.adapter.doorbell().ring(self.doorbell.as_ptr().addr(), value);
     }
 
     pub fn ring_send(&self, low: u32) {
@@ -297,12 +250,7 @@ impl Driver {
     pub fn write_wqe(&self, length: u32, remote_key: u32) -> Vec<u8> {
         let address = self.data.address();
         let header = [0x03_0104, length.into(), address + 2048, remote_key.into()];
-        [
-            header.as_bytes(),
-            address.as_bytes(),
-            [self.key, length].as_bytes(),
-        ]
-        .concat()
+        [header.as_bytes(), address.as_bytes(), [self.key, length].as_bytes()].concat()
     }
 
     pub fn has_variable_wqes(&self) -> bool {
@@ -330,26 +278,15 @@ impl Driver {
     /// The type, status and send index of each CQE of the first lap.
     pub fn cqes(&self) -> Vec<(u8, u8, u16)> {
         let entries = (0..8).map(|index| self.cq_ring.get(index * size_of::<Cqe>()));
-        let describe = |cqe: Cqe| {
-            (
-                cqe[24] >> 1 & 0xf,
-                cqe[25],
-                u16::from_le_bytes([cqe[8], cqe[9]]),
-            )
-        };
-        entries
-            .take_while(|cqe: &Cqe| cqe[24] & 1 == 1)
-            .map(describe)
-            .collect()
+        let describe =
+            |cqe: Cqe| (cqe[24] >> 1 & 0xf, cqe[25], u16::from_le_bytes([cqe[8], cqe[9]]));
+        entries.take_while(|cqe: &Cqe| cqe[24] & 1 == 1).map(describe).collect()
     }
 
     /// Asserts that exactly one rule has been broken, and that its report has `words`.
     #[track_caller]
     pub fn assert_reported(&self, words: &str) {
         let violations = self.adapter.violations();
-        assert!(
-            violations.len() == 1 && violations[0].message.contains(words),
-            "{violations:#?}"
-        );
+        assert!(violations.len() == 1 && violations[0].message.contains(words), "{violations:#?}");
     }
 }

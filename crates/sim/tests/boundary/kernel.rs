@@ -16,14 +16,7 @@ const ARM: u64 = 6;
 
 #[test]
 fn each_kernel_offers_what_it_knows() {
-    let expected = [
-        (0x03, 0),
-        (0x0f, 0),
-        (0x4b, 1),
-        (0x01, 0),
-        (0x03, 0),
-        (0xcb, 1),
-    ];
+    let expected = [(0x03, 0), (0x0f, 0), (0x4b, 1), (0x01, 0), (0x03, 0), (0xcb, 1)];
     for (&profile, expected) in Profile::ALL.iter().zip(expected) {
         let (core, reply) =
             Node(Adapter::new(profile).host().open("uverbs0").unwrap()).get_context();
@@ -43,17 +36,12 @@ fn commands_fail_with_the_kernels_errno() {
     assert_eq!(free_pd(1000), Some(libc::ENOENT));
     assert_eq!(driver.create_qp(UC).err(), Some(libc::EOPNOTSUPP));
     assert_eq!(
-        driver
-            .register(driver.data.address(), REMOTE_WRITE_ALONE)
-            .err(),
+        driver.register(driver.data.address(), REMOTE_WRITE_ALONE).err(),
         Some(libc::EINVAL)
     );
     assert_eq!(driver.register(4096, ALL_ACCESS).err(), Some(libc::EFAULT));
     assert_eq!(
-        driver
-            .node
-            .call::<u32, ()>(QUERY_DEVICE, Bare::default(), ())
-            .err(),
+        driver.node.call::<u32, ()>(QUERY_DEVICE, Bare::default(), ()).err(),
         Some(libc::ENOSPC)
     );
     assert_eq!(driver.modify(RTR, STATE), Err(libc::EINVAL));
@@ -62,25 +50,15 @@ fn commands_fail_with_the_kernels_errno() {
 
 #[test]
 fn only_the_newest_driver_checks_the_length_and_tail_of_its_request() {
-    let refusals = [
-        Some(libc::EINVAL),
-        Some(libc::EOPNOTSUPP),
-        Some(libc::EOPNOTSUPP),
-    ];
+    let refusals = [Some(libc::EINVAL), Some(libc::EOPNOTSUPP), Some(libc::EOPNOTSUPP)];
     for (profile, expected) in [(Profile::P7, [None; 3]), (Profile::P7Linux2026, refusals)] {
         let (ring, driver) = (Memory::new(), Driver::new(profile, RC));
         let (node, ring) = (&driver.node, ring.address());
-        let cq = CreateCq {
-            cqe: 1,
-            comp_channel: -1,
-            ..CreateCq::default()
-        };
+        let cq = CreateCq { cqe: 1, comp_channel: -1, ..CreateCq::default() };
         let outcomes = [
             node.call::<CreateCqReply, ()>(CREATE_CQ, cq, ring).err(),
-            node.call::<CreateCqReply, ()>(CREATE_CQ, cq, [ring, 0, 0, 1])
-                .err(),
-            node.call::<Handle, ()>(ALLOC_PD, Bare::default(), 1_u64)
-                .err(),
+            node.call::<CreateCqReply, ()>(CREATE_CQ, cq, [ring, 0, 0, 1]).err(),
+            node.call::<Handle, ()>(ALLOC_PD, Bare::default(), 1_u64).err(),
         ];
         assert_eq!(outcomes, expected, "{profile}");
     }
@@ -89,24 +67,15 @@ fn only_the_newest_driver_checks_the_length_and_tail_of_its_request() {
 #[test]
 fn on_demand_paging_is_refused_with_each_kernels_errno() {
     const ON_DEMAND: u32 = 0x40;
-    for (profile, errno) in [
-        (Profile::P5Linux6_1, libc::EINVAL),
-        (Profile::P5, libc::EOPNOTSUPP),
-    ] {
+    for (profile, errno) in [(Profile::P5Linux6_1, libc::EINVAL), (Profile::P5, libc::EOPNOTSUPP)] {
         let driver = Driver::new(profile, RC);
-        assert_eq!(
-            driver.register(driver.data.address(), ON_DEMAND).err(),
-            Some(errno)
-        );
+        assert_eq!(driver.register(driver.data.address(), ON_DEMAND).err(), Some(errno));
     }
 }
 
 #[test]
 fn the_newest_driver_shows_a_toggle_page_only_to_its_own_context() {
-    for (profile, errno) in [
-        (Profile::P7, None),
-        (Profile::P7Linux2026, Some(libc::EOPNOTSUPP)),
-    ] {
+    for (profile, errno) in [(Profile::P7, None), (Profile::P7Linux2026, Some(libc::EOPNOTSUPP))] {
         let owner = Driver::new(profile, RC);
         let file = owner.adapter.host().open("uverbs0").unwrap();
         let stranger = Arc::new(Uverbs::new(file, DRIVER_BNXT_RE));
@@ -121,11 +90,7 @@ fn the_newest_driver_shows_a_toggle_page_only_to_its_own_context() {
 fn an_unmapped_reply_is_a_fault_and_no_crash() {
     let (gone, driver) = (Memory::new(), Driver::new(Profile::P5, RC));
     gone.revoke();
-    let header = CommandHeader {
-        command: ALLOC_PD,
-        in_words: 4,
-        out_words: 1,
-    };
+    let header = CommandHeader { command: ALLOC_PD, in_words: 4, out_words: 1 };
     let command = [header.as_bytes(), gone.address().as_bytes()].concat();
     // SAFETY: nothing can be stored at the one address.
     let outcome = unsafe { driver.node.0.write(&command) };
@@ -135,14 +100,8 @@ fn an_unmapped_reply_is_a_fault_and_no_crash() {
 #[test]
 fn an_absurd_cq_is_refused_before_anything_is_pinned() {
     let driver = Driver::new(Profile::P7, RC);
-    let request = CreateCq {
-        cqe: u32::MAX,
-        comp_channel: -1,
-        ..CreateCq::default()
-    };
-    let created = driver
-        .node
-        .call::<CreateCqReply, ()>(CREATE_CQ, request, CqRequest::default());
+    let request = CreateCq { cqe: u32::MAX, comp_channel: -1, ..CreateCq::default() };
+    let created = driver.node.call::<CreateCqReply, ()>(CREATE_CQ, request, CqRequest::default());
     assert_eq!(created.err(), Some(libc::EINVAL));
 }
 
@@ -151,10 +110,7 @@ fn destroying_a_cq_withdraws_its_unread_events_and_no_others() {
     let (ring, mut driver) = (Memory::new(), Driver::new(Profile::P5, RC));
     let raise = |driver: &Driver| {
         driver.ring(ARM, driver.cq.1.cq_id, 0);
-        driver
-            .adapter
-            .controls()
-            .inject_cqe(driver.qp.qpn, Side::Send, [0; 32]);
+        driver.adapter.controls().inject_cqe(driver.qp.qpn, Side::Send, [0; 32]);
     };
     raise(&driver);
     let (first_cq, first_qp) = (driver.cq.0.cq_handle, driver.qp.qp_handle);
@@ -164,33 +120,19 @@ fn destroying_a_cq_withdraws_its_unread_events_and_no_others() {
     driver.qp = driver.create_qp(RC).unwrap();
     raise(&driver);
 
-    let name = |handle| HandleWithReply {
-        handle,
-        ..HandleWithReply::default()
-    };
-    driver
-        .node
-        .call::<Destroyed, ()>(DESTROY_QP, name(first_qp), ())
-        .unwrap();
+    let name = |handle| HandleWithReply { handle, ..HandleWithReply::default() };
+    driver.node.call::<Destroyed, ()>(DESTROY_QP, name(first_qp), ()).unwrap();
     let (reply, ()): (DestroyCqReply, _) =
         driver.node.call(DESTROY_CQ, name(first_cq), ()).unwrap();
     assert_eq!(reply.comp_events_reported, 1);
-    assert_eq!(
-        [driver.channel.next(), driver.channel.next()],
-        [Some(2_u64), None]
-    );
+    assert_eq!([driver.channel.next(), driver.channel.next()], [Some(2_u64), None]);
 }
 
 #[test]
 fn closing_a_context_frees_all_that_it_held() {
     let driver = Driver::new(Profile::P7, RC);
     let adapter = driver.adapter.clone();
-    let live = || {
-        (
-            adapter.controls().live_objects(),
-            adapter.controls().live_mappings().unwrap(),
-        )
-    };
+    let live = || (adapter.controls().live_objects(), adapter.controls().live_mappings().unwrap());
     assert_eq!(live(), (6, 1));
     drop(driver);
     assert_eq!(live(), (0, 0));
@@ -201,20 +143,10 @@ fn a_removed_device_says_so_and_fails_every_command() {
     const DEVICE_FATAL: u32 = 8;
     let driver = Driver::new(Profile::P7, RC);
     driver.adapter.controls().remove_device();
-    assert_eq!(
-        driver
-            .events
-            .next()
-            .map(|event: AsyncEvent| event.event_type),
-        Some(DEVICE_FATAL)
-    );
+    assert_eq!(driver.events.next().map(|event: AsyncEvent| event.event_type), Some(DEVICE_FATAL));
     assert_eq!(driver.create_qp(RC).err(), Some(libc::EIO));
     assert_eq!(
-        driver
-            .adapter
-            .host()
-            .list_sysfs("class/infiniband_verbs")
-            .unwrap(),
+        driver.adapter.host().list_sysfs("class/infiniband_verbs").unwrap(),
         ["abi_version"]
     );
 }

@@ -23,12 +23,8 @@ const TOGGLE_1: u32 = 1 << 25;
 const STATE: u32 = 0x1;
 
 fn inject(driver: &Driver, count: usize) {
-    (0..count).for_each(|_| {
-        driver
-            .adapter
-            .controls()
-            .inject_cqe(driver.qp.qpn, Side::Send, [0; 32])
-    });
+    (0..count)
+        .for_each(|_| driver.adapter.controls().inject_cqe(driver.qp.qpn, Side::Send, [0; 32]));
 }
 
 #[test]
@@ -37,11 +33,7 @@ fn sends_that_finish_together_share_one_cqe_that_counts_wqes() {
         let driver = Driver::new(profile, RC);
         driver.data.put(0, b"hello");
         (0..3).for_each(|nth| {
-            driver.place(
-                nth,
-                &driver.write_wqe(5, driver.key),
-                nth as u64..nth as u64 + 1,
-            )
+            driver.place(nth, &driver.write_wqe(5, driver.key), nth as u64..nth as u64 + 1)
         });
         driver.ring_send(producer);
         assert_eq!(driver.cqes(), [(SEND_CQE, 0, 3)]);
@@ -64,11 +56,7 @@ fn a_variable_mode_error_cqe_holds_the_failing_slot() {
         driver.ring_send(producer);
         assert_eq!(
             driver.cqes(),
-            [
-                (SEND_CQE, 0, 1),
-                (SEND_CQE, LOCAL_PROTECTION, index),
-                (TERMINAL, 0, 2)
-            ]
+            [(SEND_CQE, 0, 1), (SEND_CQE, LOCAL_PROTECTION, index), (TERMINAL, 0, 2)]
         );
         driver.assert_reported(&format!(
             "send request 2 (write of 5 bytes): key {:#x} belongs to no region",
@@ -144,15 +132,7 @@ fn a_bad_doorbell_is_described() {
     for (kind, index, words) in faults {
         let driver = Driver::new(Profile::P5, RC);
         driver.adapter.controls().pause();
-        driver.ring(
-            kind,
-            if kind == CQ {
-                driver.cq.1.cq_id
-            } else {
-                driver.qp.qpn
-            },
-            index,
-        );
+        driver.ring(kind, if kind == CQ { driver.cq.1.cq_id } else { driver.qp.qpn }, index);
         driver.assert_reported(words);
     }
 }
@@ -196,31 +176,19 @@ fn a_full_cq_overruns_and_keeps_its_entries() {
     inject(&driver, 7);
     driver.modify(ERR, STATE).unwrap();
     assert_eq!(driver.cqes().len(), 7);
-    assert_eq!(
-        driver
-            .events
-            .next()
-            .map(|event: AsyncEvent| event.event_type),
-        Some(CQ_ERROR)
-    );
+    assert_eq!(driver.events.next().map(|event: AsyncEvent| event.event_type), Some(CQ_ERROR));
     driver.assert_reported("is overrun");
 }
 
 #[test]
 fn a_resize_cuts_off_even_a_full_ring_and_wants_its_toggle_back() {
     let (ring, driver) = (Memory::new(), Driver::new(Profile::P7, RC));
-    let request = ResizeCq {
-        response: 0,
-        cq_handle: driver.cq.0.cq_handle,
-        cqe: 20,
-    };
+    let request = ResizeCq { response: 0, cq_handle: driver.cq.0.cq_handle, cqe: 20 };
     let resize = || {
         driver.node.call::<ResizeCqReply, ()>(
             RESIZE_CQ,
             request,
-            ResizeCqRequest {
-                ring: ring.address(),
-            },
+            ResizeCqRequest { ring: ring.address() },
         )
     };
     inject(&driver, 7);
@@ -240,32 +208,20 @@ fn p4_stalls_after_two_to_the_23_datagrams_until_moved_from_rts_to_rts() {
     const STALL: u64 = 1 << 23;
     const BURST: u32 = 64;
     let driver = Driver::new(Profile::P4, UD);
-    let attr = AhAttr {
-        dgid: driver.own_gid(),
-        is_global: 1,
-        port_num: 1,
-        ..AhAttr::default()
-    };
+    let attr = AhAttr { dgid: driver.own_gid(), is_global: 1, port_num: 1, ..AhAttr::default() };
     driver
         .node
         .call::<u32, ()>(
             CREATE_AH,
-            CreateAh {
-                pd_handle: driver.pd,
-                attr,
-                ..CreateAh::default()
-            },
+            CreateAh { pd_handle: driver.pd, attr, ..CreateAh::default() },
             (),
         )
         .unwrap();
     let handle =
         u32::from_ne_bytes(Memory(driver.node.0.map(0, 4096, false).unwrap()).get(AH_ID_OFFSET));
     let empty_send: [u32; 6] = [0x02_0000, 0, 0, 0, driver.qp.qpn, handle];
-    (0..SEND_DEPTH as usize).for_each(|nth| {
-        driver
-            .send_ring
-            .put(nth * STATIC_WQE_BYTES, empty_send.as_bytes())
-    });
+    (0..SEND_DEPTH as usize)
+        .for_each(|nth| driver.send_ring.put(nth * STATIC_WQE_BYTES, empty_send.as_bytes()));
     let controls = driver.adapter.controls();
     controls.set_port_up(false);
 

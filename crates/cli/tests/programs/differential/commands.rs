@@ -28,12 +28,7 @@ fn create_cq(cqe: u32, driver: &[u8]) -> String {
 
 fn create_qp(kind: u8, caps: [u32; 5], has_srq: bool, driver: &[u8]) -> String {
     let caps = differences::caps_that_count(caps, has_srq);
-    let QpRequest {
-        comp_mask,
-        sq_slots,
-        sq_npsn,
-        ..
-    } = read(driver);
+    let QpRequest { comp_mask, sq_slots, sq_npsn, .. } = read(driver);
     format!("create_qp type {kind} {caps:?} {comp_mask} slots {sq_slots} psns {sq_npsn}")
 }
 
@@ -43,14 +38,7 @@ pub fn from_command(number: &str, parts: &[&str]) -> Option<String> {
         QUERY_DEVICE | EX_QUERY_DEVICE | QUERY_PORT | QUERY_QP | QUERY_SRQ => return None,
         GET_CONTEXT => format!("get_context {driver:?}"),
         ALLOC_PD => "alloc_pd".into(),
-        REG_MR => format!(
-            "{:?}",
-            RegMr {
-                response: 0,
-                pd_handle: 0,
-                ..read(core)
-            }
-        ),
+        REG_MR => format!("{:?}", RegMr { response: 0, pd_handle: 0, ..read(core) }),
         CREATE_CQ => create_cq(read::<CreateCq>(core).cqe, driver),
         CREATE_QP => {
             let qp: CreateQp = read(core);
@@ -68,13 +56,7 @@ pub fn from_command(number: &str, parts: &[&str]) -> Option<String> {
             format!("create_srq {:?}", [srq.max_wr, srq.max_sge, srq.srq_limit])
         }
         CREATE_AH => format!("{:?}", read::<CreateAh>(core).attr),
-        MODIFY_QP | EX_MODIFY_QP => format!(
-            "{:?}",
-            ModifyQp {
-                qp_handle: 0,
-                ..read(core)
-            }
-        ),
+        MODIFY_QP | EX_MODIFY_QP => format!("{:?}", ModifyQp { qp_handle: 0, ..read(core) }),
         DEALLOC_PD => "dealloc_pd".into(),
         DEREG_MR => "dereg_mr".into(),
         DESTROY_AH => "destroy_ah".into(),
@@ -87,20 +69,15 @@ pub fn from_command(number: &str, parts: &[&str]) -> Option<String> {
 
 /// The numbers are those of `<rdma/ib_user_ioctl_cmds.h>`.
 pub fn from_method(id: &str, parts: &[&str]) -> Option<String> {
-    let attribute = |part: &&str| {
-        part.split_once('=')
-            .map(|(id, hex)| (id.parse().unwrap(), bytes(hex)))
-    };
+    let attribute =
+        |part: &&str| part.split_once('=').map(|(id, hex)| (id.parse().unwrap(), bytes(hex)));
     let attributes: BTreeMap<u16, Vec<u8>> = parts.iter().filter_map(attribute).collect();
     let number = |id| read::<u32>(&attributes[&id]);
     let is = |method: Method| id == format!("{}.{}", method.object, method.method);
     Some(match id {
         // QUERY_PORT, QUERY_GID_TABLE, QUERY_GID_ENTRY, and the event file that GET_CONTEXT lacks.
         "0.2" | "0.5" | "0.6" | "16.0" => return None,
-        "0.3" => format!(
-            "get_context {:?}",
-            attributes.get(&DRIVER).unwrap_or(&Vec::new())
-        ),
+        "0.3" => format!("get_context {:?}", attributes.get(&DRIVER).unwrap_or(&Vec::new())),
         "3.0" => create_cq(number(1), &attributes[&DRIVER]),
         "4.0" => create_qp(
             number(9) as u8,
@@ -117,10 +94,7 @@ pub fn from_method(id: &str, parts: &[&str]) -> Option<String> {
         "7.1" => "dereg_mr".into(),
         _ if is(alloc_page::METHOD) => format!("alloc_page {}", number(alloc_page::TYPE)),
         _ if is(toggle_page::GET) => {
-            format!(
-                "get_toggle_page {:?}",
-                [toggle_page::TYPE, toggle_page::QUEUE_ID].map(number)
-            )
+            format!("get_toggle_page {:?}", [toggle_page::TYPE, toggle_page::QUEUE_ID].map(number))
         }
         _ if is(toggle_page::RELEASE) => "release_toggle_page".into(),
         _ => panic!("an unexpected method: {id}"),

@@ -33,18 +33,10 @@ pub fn allow(chip: &str, stock: &mut Record, ours: &mut Record) {
     for wqe in &mut stock.sends {
         clear_unused_words(&mut wqe.bytes, reliable.contains(&wqe.qp));
     }
-    stock
-        .sends
-        .iter_mut()
-        .chain(&mut ours.sends)
-        .for_each(drop_inline_padding);
+    stock.sends.iter_mut().chain(&mut ours.sends).for_each(drop_inline_padding);
     if chip != "p7" {
         let wqes = stock.sends.iter().filter(|wqe| reliable.contains(&wqe.qp));
-        stock
-            .psn_entries
-            .iter_mut()
-            .zip(wqes)
-            .for_each(follow_the_kernel);
+        stock.psn_entries.iter_mut().zip(wqes).for_each(follow_the_kernel);
     }
     // Stock never gives these back.
     let commands = ours.lines.entry("commands").or_default();
@@ -54,11 +46,7 @@ pub fn allow(chip: &str, stock: &mut Record, ours: &mut Record) {
 /// With an SRQ the kernel ignores the receive caps. Stock passes them on, and we send zeroes.
 pub fn caps_that_count(caps: [u32; 5], has_srq: bool) -> [u32; 5] {
     let [sends, _, send_sges, _, inline] = caps;
-    if has_srq {
-        [sends, 0, send_sges, 0, inline]
-    } else {
-        caps
-    }
+    if has_srq { [sends, 0, send_sges, 0, inline] } else { caps }
 }
 
 /// Stock leaves there what the ring held before.
@@ -66,10 +54,7 @@ fn clear_unused_words(wqe: &mut [u8], reliable: bool) {
     let kind = wqe[TYPE];
     let unused = [
         (IMMEDIATE, matches!(kind, SEND | WRITE | READ)),
-        (
-            DATAGRAM_ADDRESS,
-            matches!(kind, SEND | SEND_IMMEDIATE) && reliable,
-        ),
+        (DATAGRAM_ADDRESS, matches!(kind, SEND | SEND_IMMEDIATE) && reliable),
         (LAST_WORD, matches!(kind, SEND | SEND_IMMEDIATE | FETCH_ADD)),
         (AFTER_LENGTH, matches!(kind, WRITE | WRITE_IMMEDIATE | READ)),
         (AFTER_KEY, matches!(kind, WRITE | WRITE_IMMEDIATE | READ)),

@@ -41,10 +41,7 @@ impl Record {
     }
 
     fn add(&mut self, line: &str) {
-        let entry = |qp: &str, hex| Entry {
-            qp: qp.parse().unwrap(),
-            bytes: bytes(hex),
-        };
+        let entry = |qp: &str, hex| Entry { qp: qp.parse().unwrap(), bytes: bytes(hex) };
         let whole = Some(line.to_owned());
         let (kind, line) = match line.split(' ').collect::<Vec<_>>()[..] {
             ["send", qp, hex] => return self.sends.push(entry(qp, hex)),
@@ -64,29 +61,21 @@ impl Record {
 
     /// A push rings away from the page's first register.
     fn has_pushes(&self) -> bool {
-        self.lines["doorbells"]
-            .iter()
-            .any(|line| !line.starts_with("doorbell 0 "))
+        self.lines["doorbells"].iter().any(|line| !line.starts_with("doorbell 0 "))
     }
 }
 
 fn assert_same<T: Debug + PartialEq>(what: &str, stock: &[T], ours: &[T]) {
     assert!(!stock.is_empty(), "there are no {what}");
     for at in 0..stock.len().max(ours.len()) {
-        assert_eq!(
-            stock.get(at),
-            ours.get(at),
-            "{what}, number {at}: stock, then ours"
-        );
+        assert_eq!(stock.get(at), ours.get(at), "{what}, number {at}: stock, then ours");
     }
 }
 
 #[test]
 fn stock_and_our_provider_ask_the_same_of_kernel_and_nic() {
     let seeds = if is_full_run() { 1..=10 } else { 1..=1 };
-    let chips = CHIPS
-        .into_iter()
-        .filter(|chip| Provider::Stock65.on(chip).is_possible());
+    let chips = CHIPS.into_iter().filter(|chip| Provider::Stock65.on(chip).is_possible());
     for (chip, seed) in chips.flat_map(|chip| seeds.clone().map(move |seed| (chip, seed))) {
         println!("{chip}, seed {seed}");
         let mut stock = Record::of(Provider::Stock65.on(chip), seed);

@@ -10,14 +10,8 @@ const C_SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/c");
 const EXAMPLES: [&str; 2] = ["client", "server"];
 
 pub fn succeed(command: &mut Command) {
-    let output = command
-        .output()
-        .unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    assert!(
-        output.status.success(),
-        "{command:?}:\n{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}:\n{}", String::from_utf8_lossy(&output.stderr));
 }
 
 /// The command and its libraries. `cargo test` builds no `cdylib`, so this asks cargo again.
@@ -55,12 +49,7 @@ pub fn c_program(name: &str) -> PathBuf {
 
 pub fn c_library(name: &str) -> PathBuf {
     let source = Path::new(C_SOURCES).join(format!("{name}.c"));
-    compile(
-        "cc",
-        &format!("lib{name}.so"),
-        &[source],
-        &["-shared", "-fPIC"],
-    )
+    compile("cc", &format!("lib{name}.so"), &[source], &["-shared", "-fPIC"])
 }
 
 pub fn mpi_program(name: &str) -> PathBuf {
@@ -75,24 +64,10 @@ fn compile(compiler: &str, name: &str, files: &[PathBuf], options: &[&str]) -> P
         // Another test process may be using the last one.
         let draft = output.with_extension(std::process::id().to_string());
         let mut cc = Command::new(compiler);
-        cc.args([
-            "-O1",
-            "-g",
-            "-Wall",
-            "-Wextra",
-            "-Werror",
-            "-D_GNU_SOURCE",
-            "-I",
-            C_SOURCES,
-        ]);
+        cc.args(["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-I", C_SOURCES]);
         succeed(cc.arg("-o").arg(&draft).args(files).args(options));
         fs::rename(draft, &output).unwrap();
         output
     };
-    BUILT
-        .lock()
-        .unwrap()
-        .entry(name.to_owned())
-        .or_insert_with(build)
-        .clone()
+    BUILT.lock().unwrap().entry(name.to_owned()).or_insert_with(build).clone()
 }

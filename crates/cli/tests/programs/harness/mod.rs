@@ -37,17 +37,11 @@ pub struct Sandbox {
 impl Sandbox {
     pub fn new() -> Self {
         let directory = tempfile::Builder::new().prefix("bnxt-re-test").tempdir();
-        let sandbox = Self {
-            network: None,
-            directory: directory.unwrap(),
-        };
+        let sandbox = Self { network: None, directory: directory.unwrap() };
         if is_root() {
             chown(&sandbox.directory, Some(NOBODY), Some(NOBODY)).unwrap();
         }
-        for file in build::product()
-            .iter()
-            .chain([&build::c_library("loopback")])
-        {
+        for file in build::product().iter().chain([&build::c_library("loopback")]) {
             sandbox.import(file);
         }
         sandbox
@@ -138,18 +132,13 @@ impl Sandbox {
     pub fn run_between(&self, setups: [Setup; 2], lines: [&str; 2]) -> [String; 2] {
         let port = free_port();
         let mut server = self.start(setups[0], &format!("{} -p {port}", lines[0]));
-        wait_until("the server listens", || {
-            self.is_listening(port) || server.has_ended()
-        });
+        wait_until("the server listens", || self.is_listening(port) || server.has_ended());
         let client = self.start(setups[1], &format!("{} -p {port} 127.0.0.1", lines[1]));
         Running::finish_both([server, client]).map(Outcome::success)
     }
 
     pub fn is_listening(&self, port: u16) -> bool {
-        let tables = self
-            .network
-            .as_ref()
-            .map_or(OWN_TABLES.into(), Network::tables);
+        let tables = self.network.as_ref().map_or(OWN_TABLES.into(), Network::tables);
         sockets(&tables).any(|socket| socket == (port, true))
     }
 
@@ -157,9 +146,7 @@ impl Sandbox {
     pub fn tshark(&self, file: &str, options: &str) -> String {
         let mut command = self.plain("tshark");
         command.args(["-n", "-r", file, "-o", "ip.check_checksum:TRUE"]);
-        Running::start(command.args(options.split_whitespace()))
-            .finish()
-            .success()
+        Running::start(command.args(options.split_whitespace())).finish().success()
     }
 }
 
@@ -170,9 +157,7 @@ pub fn free_port() -> u16 {
     let next = |_| PORTS.start + (start + NEXT.fetch_add(1, Relaxed)) % PORTS.len() as u32;
     let mut ports = PORTS.map(next).map(|port| port as u16);
     // Finding out by listening could leak the socket into a child that is being forked.
-    ports
-        .find(|&port| !sockets(OWN_TABLES).any(|(local, _)| local == port))
-        .unwrap()
+    ports.find(|&port| !sockets(OWN_TABLES).any(|(local, _)| local == port)).unwrap()
 }
 
 /// Each TCP socket's port, and whether it listens.

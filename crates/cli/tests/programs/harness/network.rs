@@ -29,14 +29,8 @@ impl Network {
         let mut unshare = sandbox.plain("unshare");
         unshare.args(["--map-current-user", "--keep-caps", "--net"]);
         let mut keeper = Running::start(unshare.args(["sh", "-ec", &script]));
-        wait_until("the network is up", || {
-            keeper.has_ended() || keeper.output().contains("ready")
-        });
-        assert!(
-            !keeper.has_ended(),
-            "this test needs a network namespace: {}",
-            keeper.output()
-        );
+        wait_until("the network is up", || keeper.has_ended() || keeper.output().contains("ready"));
+        assert!(!keeper.has_ended(), "this test needs a network namespace: {}", keeper.output());
         Self { keeper }
     }
 

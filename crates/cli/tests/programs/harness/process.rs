@@ -24,10 +24,7 @@ fn becomes_true(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
 }
 
 pub fn wait_until(what: &str, condition: impl FnMut() -> bool) {
-    assert!(
-        becomes_true(PATIENCE, condition),
-        "gave up waiting until {what}"
-    );
+    assert!(becomes_true(PATIENCE, condition), "gave up waiting until {what}");
 }
 
 /// A process, in a group of its own, which is killed if this is dropped.
@@ -42,17 +39,9 @@ impl Running {
         let output = tempfile::tempfile().unwrap();
         let description = format!("{command:?}");
         command.stdin(Stdio::null()).process_group(0);
-        command
-            .stdout(output.try_clone().unwrap())
-            .stderr(output.try_clone().unwrap());
-        let child = command
-            .spawn()
-            .unwrap_or_else(|error| panic!("{description}: {error}"));
-        Self {
-            child,
-            output,
-            description,
-        }
+        command.stdout(output.try_clone().unwrap()).stderr(output.try_clone().unwrap());
+        let child = command.spawn().unwrap_or_else(|error| panic!("{description}: {error}"));
+        Self { child, output, description }
     }
 
     pub fn id(&self) -> u32 {
@@ -92,11 +81,7 @@ impl Running {
             self.description += " (killed for taking too long)";
         }
         let status = self.child.wait().unwrap();
-        Outcome {
-            status,
-            output: self.output(),
-            description: self.description.clone(),
-        }
+        Outcome { status, output: self.output(), description: self.description.clone() }
     }
 
     /// Waits for two peers. If one fails, the other is not left waiting for it.

@@ -15,24 +15,14 @@ pub fn is_full_run() -> bool {
 /// Where `scripts/install-deps` has put rdma-core 65.
 static NEWEST: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
     let cache = env::home_dir().unwrap_or_default().join(".cache");
-    let parent = if super::is_root() {
-        Path::new("/opt")
-    } else {
-        &cache
-    };
+    let parent = if super::is_root() { Path::new("/opt") } else { &cache };
     let prefix = parent.join("bnxt-re-test/rdma-core-65");
     if prefix.exists() {
         return Some(prefix);
     }
-    assert!(
-        env::var_os("CI").is_none(),
-        "CI needs rdma-core 65: run scripts/install-deps"
-    );
+    assert!(env::var_os("CI").is_none(), "CI needs rdma-core 65: run scripts/install-deps");
     // Not `eprintln!`, which the test runner would swallow.
-    _ = writeln!(
-        io::stderr(),
-        "note: rdma-core 65 is not installed, so the system's is used"
-    );
+    _ = writeln!(io::stderr(), "note: rdma-core 65 is not installed, so the system's is used");
     None
 });
 
@@ -50,10 +40,7 @@ impl Provider {
     pub const ALL: [Self; 4] = [Self::Ours, Self::OursOn65, Self::Stock, Self::Stock65];
 
     pub fn on(self, chip: &'static str) -> Setup {
-        Setup {
-            chip,
-            provider: self,
-        }
+        Setup { chip, provider: self }
     }
 
     pub fn is_stock(self) -> bool {
@@ -73,10 +60,7 @@ pub struct Setup {
 }
 
 impl Setup {
-    pub const DEFAULT: Self = Self {
-        chip: "p7",
-        provider: Provider::Ours,
-    };
+    pub const DEFAULT: Self = Self { chip: "p7", provider: Provider::Ours };
 
     /// Every chip with every provider. The quick cut has each chip and each provider.
     pub fn matrix() -> Vec<Self> {

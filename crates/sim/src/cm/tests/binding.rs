@@ -20,11 +20,7 @@ fn a_port_in_use_gives_linuxs_errno_within_and_across_processes() {
             let mut processes = processes::<2>();
             let listener = processes[0].listen(TCP, first, 0);
             let id = processes[rival].create(TCP);
-            assert_eq!(
-                processes[rival].bind(id, second),
-                expected,
-                "{second} after {first}"
-            );
+            assert_eq!(processes[rival].bind(id, second), expected, "{second} after {first}");
 
             processes[0].destroy(listener);
             processes[rival].listen(TCP, first, 0);
@@ -64,9 +60,7 @@ fn the_ipv6_wildcard_takes_ipv4_unless_told_not_to() {
     server.expect(event::CONNECT_REQUEST, 0);
 
     let id = server.create(TCP);
-    server
-        .set_option(id, option::AFONLY, 1i32.as_bytes())
-        .unwrap();
+    server.set_option(id, option::AFONLY, 1i32.as_bytes()).unwrap();
     server.bind(id, "[::]:7472").unwrap();
     client.listen(TCP, "0.0.0.0:7472", 0);
 }
@@ -76,20 +70,12 @@ fn a_reusable_port_is_shared_until_one_holder_listens() {
     let mut processes = processes::<2>();
     let ids = processes.each_mut().map(|process| {
         let id = process.create(TCP);
-        process
-            .set_option(id, option::REUSEADDR, 1i32.as_bytes())
-            .unwrap();
+        process.set_option(id, option::REUSEADDR, 1i32.as_bytes()).unwrap();
         process.bind(id, SERVICE).unwrap();
         id
     });
-    let listen = IdAndValue {
-        id: ids[0],
-        value: 0,
-    };
-    assert_eq!(
-        processes[0].ask::<()>(command::LISTEN, listen),
-        Err(libc::EADDRINUSE)
-    );
+    let listen = IdAndValue { id: ids[0], value: 0 };
+    assert_eq!(processes[0].ask::<()>(command::LISTEN, listen), Err(libc::EADDRINUSE));
     processes[1].destroy(ids[1]);
     assert_eq!(processes[0].ask::<()>(command::LISTEN, listen), Ok(()));
 }
@@ -122,15 +108,10 @@ fn a_migrated_id_takes_its_unread_events_along() {
     let id = process.resolve(TCP, SERVICE);
     let old = process.channel;
     process.channel = process.management.open(Box::new(|_| {}));
-    assert_eq!(
-        process.query::<u32>(command::DESTROY_ID, id, 0),
-        Err(libc::EINVAL)
-    );
+    assert_eq!(process.query::<u32>(command::DESTROY_ID, id, 0), Err(libc::EINVAL));
     assert_eq!(process.query::<u32>(command::MIGRATE_ID, id, 0), Ok(0));
 
-    let moved: Event = process
-        .ask(command::GET_EVENT, GetEvent { response: 0 })
-        .unwrap();
+    let moved: Event = process.ask(command::GET_EVENT, GetEvent { response: 0 }).unwrap();
     assert_eq!((moved.kind, moved.id), (event::ADDR_RESOLVED, id));
     process.channel = old;
     assert_eq!(process.event(), None);
@@ -143,33 +124,14 @@ fn bad_commands_get_linuxs_errnos() {
     let outcomes = [
         (process.ask::<()>(99, Id { id }), libc::EINVAL),
         (process.ask(command::GET_OPTION, Id { id }), libc::ENOSYS),
-        (
-            process.ask(command::CREATE_ID, CreateId::default()),
-            libc::ENOSPC,
-        ),
-        (
-            process
-                .ask::<Id>(command::CREATE_ID, CreateId::default())
-                .map(drop),
-            libc::EINVAL,
-        ),
-        (
-            process.ask(command::DISCONNECT, Id { id: id + 1 }),
-            libc::ENOENT,
-        ),
+        (process.ask(command::CREATE_ID, CreateId::default()), libc::ENOSPC),
+        (process.ask::<Id>(command::CREATE_ID, CreateId::default()).map(drop), libc::EINVAL),
+        (process.ask(command::DISCONNECT, Id { id: id + 1 }), libc::ENOENT),
         (process.ask(command::DISCONNECT, Id { id }), libc::EINVAL),
-        (
-            process.ask(command::RESOLVE_ROUTE, IdAndValue { id, value: 1 }),
-            libc::EINVAL,
-        ),
+        (process.ask(command::RESOLVE_ROUTE, IdAndValue { id, value: 1 }), libc::EINVAL),
         (process.connect(id, param(CLIENT_QP, b"")), libc::EINVAL),
         (process.accept(id, param(SERVER_QP, b"")), libc::EINVAL),
-        (
-            process
-                .query::<QpAttr>(command::INIT_QP_ATTR, id, 1)
-                .map(drop),
-            libc::EINVAL,
-        ),
+        (process.query::<QpAttr>(command::INIT_QP_ATTR, id, 1).map(drop), libc::EINVAL),
         (process.set_option(id, option::TOS, &[0; 4]), libc::EINVAL),
         (process.set_option(id, (0, 99), &[0]), libc::ENOSYS),
     ];

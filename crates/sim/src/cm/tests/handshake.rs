@@ -11,9 +11,7 @@ use crate::services::Datagram;
 const CONSUMER: i32 = reject_reason::CONSUMER as i32;
 
 fn attributes(process: &mut Process, id: u32, state: QpState) -> QpAttr {
-    process
-        .query(command::INIT_QP_ATTR, id, state as u32)
-        .unwrap()
+    process.query(command::INIT_QP_ATTR, id, state as u32).unwrap()
 }
 
 fn reject(process: &mut Process, id: u32, data: &[u8]) {
@@ -42,15 +40,9 @@ fn a_handshake_carries_private_data_and_gives_both_qps_matching_attributes() {
 
     let request = server.expect(event::CONNECT_REQUEST, 0);
     let heard: ConnParam = param_of(&request);
-    assert_eq!(
-        (heard.private_data(), heard.responder_resources),
-        (&[1; 56][..], 4)
-    );
-    let answer = ConnParam {
-        responder_resources: 2,
-        rnr_retry_count: 3,
-        ..param(SERVER_QP, &[2; 196])
-    };
+    assert_eq!((heard.private_data(), heard.responder_resources), (&[1; 56][..], 4));
+    let answer =
+        ConnParam { responder_resources: 2, rnr_retry_count: 3, ..param(SERVER_QP, &[2; 196]) };
     server.accept(request.id, answer).unwrap();
     run(&mut [&mut client, &mut server], 0);
     let heard: ConnParam = param_of(&client.expect(event::CONNECT_RESPONSE, 0));
@@ -60,35 +52,16 @@ fn a_handshake_carries_private_data_and_gives_both_qps_matching_attributes() {
         [ReadyToReceive, ReadyToSend].map(|s| attributes(&mut client, active, s));
     let [server_rtr, server_rts] =
         [ReadyToReceive, ReadyToSend].map(|s| attributes(&mut server, request.id, s));
-    assert_eq!(
-        (client_rtr.dest_qp_num, server_rtr.dest_qp_num),
-        (SERVER_QP, CLIENT_QP)
-    );
-    assert_eq!(
-        (client_rts.sq_psn, server_rts.sq_psn),
-        (server_rtr.rq_psn, client_rtr.rq_psn)
-    );
-    assert_eq!(
-        (client_rts.max_rd_atomic, server_rtr.max_dest_rd_atomic),
-        (2, 2)
-    );
-    assert_eq!(
-        (
-            client_rts.retry_cnt,
-            client_rts.rnr_retry,
-            server_rts.rnr_retry
-        ),
-        (7, 3, 5)
-    );
+    assert_eq!((client_rtr.dest_qp_num, server_rtr.dest_qp_num), (SERVER_QP, CLIENT_QP));
+    assert_eq!((client_rts.sq_psn, server_rts.sq_psn), (server_rtr.rq_psn, client_rtr.rq_psn));
+    assert_eq!((client_rts.max_rd_atomic, server_rtr.max_dest_rd_atomic), (2, 2));
+    assert_eq!((client_rts.retry_cnt, client_rts.rnr_retry, server_rts.rnr_retry), (7, 3, 5));
     assert_eq!(client_rtr.ah_attr, server_rtr.ah_attr);
     assert_eq!(client_rtr.ah_attr.sgid_index, 1);
 
     let near: QueryRouteReply = client.query(command::QUERY_ROUTE, active, 0).unwrap();
     let far: QueryRouteReply = server.query(command::QUERY_ROUTE, request.id, 0).unwrap();
-    assert_eq!(
-        (far.source, far.destination),
-        (address(SERVICE), near.source)
-    );
+    assert_eq!((far.source, far.destination), (address(SERVICE), near.source));
 }
 
 #[test]
@@ -96,18 +69,12 @@ fn private_data_that_does_not_fit_is_refused() {
     let [mut client, mut server] = processes();
     server.listen(TCP, SERVICE, 0);
     let active = client.route(TCP, SERVICE);
-    assert_eq!(
-        client.connect(active, param(CLIENT_QP, &[1; 57])),
-        Err(libc::EINVAL)
-    );
+    assert_eq!(client.connect(active, param(CLIENT_QP, &[1; 57])), Err(libc::EINVAL));
     client.connect(active, param(CLIENT_QP, b"")).unwrap();
     run(&mut [&mut client, &mut server], 0);
 
     let passive = server.expect(event::CONNECT_REQUEST, 0).id;
-    assert_eq!(
-        server.accept(passive, param(SERVER_QP, &[1; 197])),
-        Err(libc::EINVAL)
-    );
+    assert_eq!(server.accept(passive, param(SERVER_QP, &[1; 197])), Err(libc::EINVAL));
     run(&mut [&mut client, &mut server], 0);
     client.expect(event::REJECTED, CONSUMER);
 }
@@ -167,11 +134,7 @@ fn each_event_comes_once_over_a_wire_that_loses_and_repeats() {
         server.destroy(passive);
         pass(&mut client, &mut server);
         client.expect(event::DISCONNECTED, 0);
-        assert_eq!(
-            (client.event(), server.event()),
-            (None, None),
-            "seed {seed}"
-        );
+        assert_eq!((client.event(), server.event()), (None, None), "seed {seed}");
     }
 }
 
@@ -198,17 +161,10 @@ fn a_request_that_nothing_answers_is_sent_sixteen_times_and_is_then_unreachable(
     server.listen(TCP, SERVICE, 0);
     client.call(TCP, SERVICE);
     let mut requests = 0;
-    run_over(
-        &mut [&mut client, &mut server],
-        Duration::from_secs(60),
-        |datagram| {
-            requests += usize::from(matches!(
-                Message::parse(&datagram.mad),
-                Some(Message::Request(_))
-            ));
-            0
-        },
-    );
+    run_over(&mut [&mut client, &mut server], Duration::from_secs(60), |datagram| {
+        requests += usize::from(matches!(Message::parse(&datagram.mad), Some(Message::Request(_))));
+        0
+    });
     assert_eq!(requests, 16);
     client.expect(event::UNREACHABLE, -libc::ETIMEDOUT);
 }
@@ -294,10 +250,7 @@ fn a_request_that_its_client_has_withdrawn_cannot_be_accepted() {
     assert_eq!(client.destroy(active), 2);
     run(&mut [&mut client, &mut server], 0);
     let passive = server.expect(event::CONNECT_REQUEST, 0).id;
-    assert_eq!(
-        server.accept(passive, param(SERVER_QP, b"")),
-        Err(libc::EINVAL)
-    );
+    assert_eq!(server.accept(passive, param(SERVER_QP, b"")), Err(libc::EINVAL));
 }
 
 #[test]
@@ -331,16 +284,10 @@ fn data_that_overtakes_the_confirmation_establishes() {
     let id = server.expect(event::CONNECT_REQUEST, 0).id;
     server.accept(id, param(SERVER_QP, b"")).unwrap();
 
-    let notify = IdAndValue {
-        id,
-        value: COMMUNICATION_ESTABLISHED,
-    };
+    let notify = IdAndValue { id, value: COMMUNICATION_ESTABLISHED };
     server.ask::<()>(command::NOTIFY, notify).unwrap();
     server.expect(event::ESTABLISHED, 0);
-    assert_eq!(
-        server.ask::<()>(command::NOTIFY, notify),
-        Err(libc::EISCONN)
-    );
+    assert_eq!(server.ask::<()>(command::NOTIFY, notify), Err(libc::EISCONN));
 }
 
 #[test]
@@ -350,22 +297,13 @@ fn a_lookup_finds_the_datagram_qp_though_its_answer_is_lost_once() {
     client.call(UDP, "[::1]:7471");
     run(&mut [&mut client, &mut server], 0);
     let request = server.expect(event::CONNECT_REQUEST, 0);
-    assert!(
-        param_of::<UdParam>(&request)
-            .private_data
-            .starts_with(b"hello\0")
-    );
-    server
-        .accept(request.id, param(SERVER_QP, b"here"))
-        .unwrap();
+    assert!(param_of::<UdParam>(&request).private_data.starts_with(b"hello\0"));
+    server.accept(request.id, param(SERVER_QP, b"here")).unwrap();
     run_over(&mut [&mut client, &mut server], Duration::ZERO, |_| 0);
 
     run(&mut [&mut client, &mut server], 2);
     let found: UdParam = param_of(&client.expect(event::ESTABLISHED, 0));
-    assert_eq!(
-        (found.qp_num, found.qkey, found.ah_attr.sgid_index),
-        (SERVER_QP, UDP_QKEY, 2)
-    );
+    assert_eq!((found.qp_num, found.qkey, found.ah_attr.sgid_index), (SERVER_QP, UDP_QKEY, 2));
     assert!(found.private_data.starts_with(b"here\0"));
     assert_eq!(server.event(), None);
 }

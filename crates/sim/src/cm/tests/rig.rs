@@ -70,11 +70,8 @@ pub fn processes<const N: usize>() -> [Process; N] {
         let station = Link::attach(&fabric, None).unwrap().station;
         let id = station.id();
         let addresses = ["192.0.2.1", "127.0.0.1", "::1"].map(|text| text.parse().unwrap());
-        let mut management = Management::new(Platform {
-            station,
-            addresses: addresses.into(),
-            privileged: false,
-        });
+        let mut management =
+            Management::new(Platform { station, addresses: addresses.into(), privileged: false });
         let readable = Arc::new(AtomicBool::new(false));
         let signal = readable.clone();
         Process {
@@ -101,9 +98,7 @@ impl Process {
             out_size: size_of::<R>() as u16,
         };
         let written = [header.as_bytes(), body.as_bytes()].concat();
-        let outcome = self
-            .management
-            .write(self.channel, &written, &self.memory, self.now);
+        let outcome = self.management.write(self.channel, &written, &self.memory, self.now);
         outcome.map_err(|error| error.raw_os_error().unwrap())?;
         Ok(R::read_from_prefix(&*self.memory.0.borrow()).unwrap().0)
     }
@@ -114,22 +109,11 @@ impl Process {
         id: u32,
         argument: u32,
     ) -> Result<R, Errno> {
-        self.ask(
-            command,
-            Query {
-                response: 0,
-                id,
-                argument,
-            },
-        )
+        self.ask(command, Query { response: 0, id, argument })
     }
 
     pub fn create(&mut self, port_space: u16) -> u32 {
-        let create = CreateId {
-            uid: UID,
-            port_space,
-            ..CreateId::default()
-        };
+        let create = CreateId { uid: UID, port_space, ..CreateId::default() };
         self.ask::<Id>(command::CREATE_ID, create).unwrap().id
     }
 
@@ -145,44 +129,23 @@ impl Process {
     ) -> Result<(), Errno> {
         self.memory.write(0, bytes).unwrap();
         let length = bytes.len() as u32;
-        self.ask(
-            command::SET_OPTION,
-            SetOption {
-                value: 0,
-                id,
-                level,
-                name,
-                length,
-            },
-        )
+        self.ask(command::SET_OPTION, SetOption { value: 0, id, level, name, length })
     }
 
     pub fn bind(&mut self, id: u32, text: &str) -> Result<(), Errno> {
-        self.ask(
-            command::BIND_IP,
-            BindIp {
-                response: 0,
-                address: address(text),
-                id,
-            },
-        )
+        self.ask(command::BIND_IP, BindIp { response: 0, address: address(text), id })
     }
 
     pub fn listen(&mut self, space: u16, text: &str, backlog: u32) -> u32 {
         let id = self.create(space);
         self.bind(id, text).unwrap();
-        self.ask::<()>(command::LISTEN, IdAndValue { id, value: backlog })
-            .unwrap();
+        self.ask::<()>(command::LISTEN, IdAndValue { id, value: backlog }).unwrap();
         id
     }
 
     pub fn resolve(&mut self, space: u16, text: &str) -> u32 {
         let id = self.create(space);
-        let resolve = ResolveIp {
-            destination: address(text),
-            id,
-            ..ResolveIp::default()
-        };
+        let resolve = ResolveIp { destination: address(text), id, ..ResolveIp::default() };
         self.ask::<()>(command::RESOLVE_IP, resolve).unwrap();
         id
     }
@@ -190,21 +153,13 @@ impl Process {
     pub fn route(&mut self, space: u16, text: &str) -> u32 {
         let id = self.resolve(space, text);
         self.expect(event::ADDR_RESOLVED, 0);
-        self.ask::<()>(command::RESOLVE_ROUTE, IdAndValue { id, value: 1 })
-            .unwrap();
+        self.ask::<()>(command::RESOLVE_ROUTE, IdAndValue { id, value: 1 }).unwrap();
         self.expect(event::ROUTE_RESOLVED, 0);
         id
     }
 
     pub fn connect(&mut self, id: u32, param: ConnParam) -> Result<(), Errno> {
-        self.ask(
-            command::CONNECT,
-            Connect {
-                param,
-                id,
-                reserved: 0,
-            },
-        )
+        self.ask(command::CONNECT, Connect { param, id, reserved: 0 })
     }
 
     pub fn call(&mut self, space: u16, text: &str) -> u32 {
@@ -214,15 +169,7 @@ impl Process {
     }
 
     pub fn accept(&mut self, id: u32, param: ConnParam) -> Result<(), Errno> {
-        self.ask(
-            command::ACCEPT,
-            Accept {
-                uid: UID,
-                param,
-                id,
-                reserved: 0,
-            },
-        )
+        self.ask(command::ACCEPT, Accept { uid: UID, param, id, reserved: 0 })
     }
 
     pub fn disconnect(&mut self, id: u32) {
@@ -261,9 +208,7 @@ pub fn run_over(
                     .for_each(|_| receiver.management.receive(datagram.clone(), receiver.now));
             }
         }
-        let deadlines = processes
-            .iter()
-            .filter_map(|process| process.management.deadline());
+        let deadlines = processes.iter().filter_map(|process| process.management.deadline());
         let next = deadlines.min().filter(|next| *next <= end);
         for process in processes.iter_mut() {
             process.now = next.unwrap_or(end).max(process.now);
@@ -276,9 +221,7 @@ pub fn run_over(
 }
 
 fn next_datagram(processes: &mut [&mut Process]) -> Option<(StationId, Datagram)> {
-    processes
-        .iter_mut()
-        .find_map(|process| Some((process.station, process.management.transmit()?)))
+    processes.iter_mut().find_map(|process| Some((process.station, process.management.transmit()?)))
 }
 
 /// Lets `seconds` pass on a perfect wire.

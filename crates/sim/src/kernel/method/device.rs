@@ -16,10 +16,7 @@ use crate::kernel::command::{self, Command, DriverData, fill};
 use crate::kernel::{EINVAL, ENOSPC, Result, Session, require};
 use crate::model::{COMPLETION_VECTORS, Linux, PORT};
 
-pub const GET_CONTEXT: Method = Method {
-    object: DEVICE,
-    method: 3,
-};
+pub const GET_CONTEXT: Method = Method { object: DEVICE, method: 3 };
 const CONTEXT_VECTORS: u16 = 0;
 const CONTEXT_CORE_SUPPORT: u16 = 1;
 const SUPPORTS_OPTIONAL_ACCESS: u64 = 1;
@@ -65,11 +62,7 @@ pub const METHODS: &[Definition] = &[
         query_port::METHOD,
         &[
             (query_port::PORT, IN_64, NEEDED),
-            (
-                query_port::REPLY,
-                Use::Out(size_of::<QueryPortReply>()),
-                NEEDED,
-            ),
+            (query_port::REPLY, Use::Out(size_of::<QueryPortReply>()), NEEDED),
         ],
         query_port,
     ),
@@ -122,24 +115,14 @@ pub const METHODS: &[Definition] = &[
 ];
 
 fn invoke(session: &mut Session, attributes: &mut Attributes) -> Result {
-    let number = attributes
-        .value::<u64>(invoke_write::COMMAND)?
-        .try_into()
-        .map_err(|_| EINVAL)?;
+    let number = attributes.value::<u64>(invoke_write::COMMAND)?.try_into().map_err(|_| EINVAL)?;
     let (least_in, least_out) = command::sizes(session.driver.model, number)?;
-    let (input, output) = (
-        attributes.bytes(invoke_write::CORE_IN)?,
-        attributes.room(invoke_write::CORE_OUT)?,
-    );
+    let (input, output) =
+        (attributes.bytes(invoke_write::CORE_IN)?, attributes.room(invoke_write::CORE_OUT)?);
     require(input.len() >= least_in && output.len() >= least_out, ENOSPC)?;
     with_driver_data(attributes, |data| {
         let driver = DriverData { ..*data };
-        session.execute(&Command {
-            number,
-            input: &input,
-            output,
-            driver,
-        })
+        session.execute(&Command { number, input: &input, output, driver })
     })?;
     attributes.mark_valid(invoke_write::CORE_OUT);
     Ok(())
@@ -153,38 +136,25 @@ fn get_context(session: &mut Session, attributes: &mut Attributes) -> Result {
 
 fn query_port(session: &mut Session, attributes: &mut Attributes) -> Result {
     let base = session.query_port(attributes.value(query_port::PORT)?)?;
-    let active_speed_ex = if session.driver.model.is_modern() {
-        base.active_speed.into()
-    } else {
-        0
-    };
+    let active_speed_ex =
+        if session.driver.model.is_modern() { base.active_speed.into() } else { 0 };
     attributes.reply(
         query_port::REPLY,
-        &QueryPortReplyEx {
-            base,
-            active_speed_ex,
-            ..QueryPortReplyEx::default()
-        },
+        &QueryPortReplyEx { base, active_speed_ex, ..QueryPortReplyEx::default() },
     )
 }
 
 fn query_gid_table(session: &mut Session, attributes: &mut Attributes) -> Result {
     let entry_size: usize = attributes.value(TABLE_ENTRY_SIZE)?;
     let (mut room, count) = (attributes.room(TABLE_ENTRIES)?, session.driver.gids.len());
-    require(
-        attributes.value::<u32>(TABLE_FLAGS)? == 0 && entry_size > 0,
-        EINVAL,
-    )?;
+    require(attributes.value::<u32>(TABLE_FLAGS)? == 0 && entry_size > 0, EINVAL)?;
     require(
         room.len().is_multiple_of(entry_size) && room.len() / entry_size >= count.max(1),
         EINVAL,
     )?;
     for index in 0..count {
         let (entry, rest) = room.split(entry_size);
-        fill(
-            entry,
-            session.query_gid(PORT.into(), index as u64)?.as_bytes(),
-        );
+        fill(entry, session.query_gid(PORT.into(), index as u64)?.as_bytes());
         room = rest;
     }
     attributes.mark_valid(TABLE_ENTRIES);
@@ -198,10 +168,7 @@ fn query_gid_entry(session: &mut Session, attributes: &mut Attributes) -> Result
 }
 
 fn allocate_async_file(session: &mut Session, attributes: &mut Attributes) -> Result {
-    attributes.set_handle(
-        ASYNC_FILE,
-        session.context.create_async_file()?.cast_unsigned(),
-    );
+    attributes.set_handle(ASYNC_FILE, session.context.create_async_file()?.cast_unsigned());
     Ok(())
 }
 

@@ -62,17 +62,8 @@ impl Definition {
         attributes: &'static [Spec],
         run: fn(&mut Session, &mut Attributes) -> Result,
     ) -> Self {
-        let since = if name.object < DRIVER_NAMESPACE {
-            Linux::V5_10
-        } else {
-            Linux::V6_12
-        };
-        Self {
-            name,
-            since,
-            attributes,
-            run,
-        }
+        let since = if name.object < DRIVER_NAMESPACE { Linux::V5_10 } else { Linux::V6_12 };
+        Self { name, since, attributes, run }
     }
 }
 
@@ -80,22 +71,12 @@ impl Session<'_> {
     pub(super) fn ioctl(&mut self, request: &mut [u8]) -> Result {
         let (header, _) = Header::read_from_prefix(request).map_err(|_| EINVAL)?;
         let length = size_of::<Header>() + usize::from(header.num_attrs) * size_of::<Attribute>();
-        require(
-            usize::from(header.length) == length && length <= page_size(),
-            EINVAL,
-        )?;
-        require(
-            header.reserved1 == 0 && header.reserved2 == 0,
-            EPROTONOSUPPORT,
-        )?;
+        require(usize::from(header.length) == length && length <= page_size(), EINVAL)?;
+        require(header.reserved1 == 0 && header.reserved2 == 0, EPROTONOSUPPORT)?;
         require(header.driver_id == DRIVER_BNXT_RE, EINVAL)?;
-        let name = Method {
-            object: header.object_id,
-            method: header.method_id,
-        };
-        let mut definitions = [device::METHODS, queues::METHODS, pages::METHODS]
-            .into_iter()
-            .flatten();
+        let name = Method { object: header.object_id, method: header.method_id };
+        let mut definitions =
+            [device::METHODS, queues::METHODS, pages::METHODS].into_iter().flatten();
         let definition =
             definitions.find(|known| known.name == name && known.since <= self.driver.model.linux);
         let definition = definition.ok_or(EPROTONOSUPPORT)?;
@@ -122,10 +103,7 @@ fn with_driver_data<T>(
     verb: impl FnOnce(&DriverData) -> Result<T>,
 ) -> Result<T> {
     let input = attributes.bytes(DRIVER_IN.0)?;
-    let result = verb(&DriverData {
-        input: &input,
-        output: attributes.room(DRIVER_OUT.0)?,
-    })?;
+    let result = verb(&DriverData { input: &input, output: attributes.room(DRIVER_OUT.0)? })?;
     attributes.mark_valid(DRIVER_OUT.0);
     Ok(result)
 }

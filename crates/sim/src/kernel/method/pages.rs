@@ -9,10 +9,7 @@ use crate::kernel::objects::Kind;
 use crate::kernel::{Result, Session};
 use crate::memory::page_size;
 
-const DESTROY_PAGE: Method = Method {
-    method: alloc_page::METHOD.method + 1,
-    ..alloc_page::METHOD
-};
+const DESTROY_PAGE: Method = Method { method: alloc_page::METHOD.method + 1, ..alloc_page::METHOD };
 
 pub const METHODS: &[Definition] = &[
     Definition::named(
@@ -30,9 +27,7 @@ pub const METHODS: &[Definition] = &[
         DESTROY_PAGE,
         &[(alloc_page::HANDLE, Use::Handle, NEEDED)],
         |session, attributes| {
-            session
-                .destroy(attributes.handle(alloc_page::HANDLE), Kind::Page)
-                .map(drop)
+            session.destroy(attributes.handle(alloc_page::HANDLE), Kind::Page).map(drop)
         },
     ),
     Definition::named(NOTIFY_DRIVER, &[], |session, _| {
@@ -55,9 +50,7 @@ pub const METHODS: &[Definition] = &[
         toggle_page::RELEASE,
         &[(toggle_page::HANDLE, Use::Handle, NEEDED)],
         |session, attributes| {
-            session
-                .destroy(attributes.handle(toggle_page::HANDLE), Kind::TogglePage)
-                .map(drop)
+            session.destroy(attributes.handle(toggle_page::HANDLE), Kind::TogglePage).map(drop)
         },
     ),
 ];
@@ -71,10 +64,8 @@ fn allocate_page(session: &mut Session, attributes: &mut Attributes) -> Result {
 }
 
 fn get_toggle_page(session: &mut Session, attributes: &mut Attributes) -> Result {
-    let (queue_type, id) = (
-        attributes.value(toggle_page::TYPE)?,
-        attributes.value(toggle_page::QUEUE_ID)?,
-    );
+    let (queue_type, id) =
+        (attributes.value(toggle_page::TYPE)?, attributes.value(toggle_page::QUEUE_ID)?);
     let page = session.grant_toggle_page(queue_type, id)?;
     attributes.set_handle(toggle_page::HANDLE, page.handle);
     attributes.reply(toggle_page::MMAP_PAGE, &page.offset)?;

@@ -140,13 +140,8 @@ mod qp {
     ];
 
     pub fn create(session: &mut Session, attributes: &mut Attributes) -> Result {
-        let [
-            max_send_wr,
-            max_recv_wr,
-            max_send_sge,
-            max_recv_sge,
-            max_inline_data,
-        ] = attributes.value::<Capacity>(WANTED)?;
+        let [max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data] =
+            attributes.value::<Capacity>(WANTED)?;
         let flags: u64 = attributes.value(FLAGS)?;
         let request = CreateQp {
             user_handle: attributes.value(USER_HANDLE)?,
@@ -160,28 +155,17 @@ mod qp {
             max_recv_sge,
             max_inline_data,
             sq_sig_all: (flags & SIGNAL_ALL != 0).into(),
-            qp_type: attributes
-                .value::<u64>(TYPE)?
-                .try_into()
-                .map_err(|_| EINVAL)?,
+            qp_type: attributes.value::<u64>(TYPE)?.try_into().map_err(|_| EINVAL)?,
             is_srq: attributes.optional_handle(SRQ).is_some().into(),
             ..CreateQp::default()
         };
-        let extras = Extras {
-            flags: flags & !SIGNAL_ALL,
-            event_file: attributes.descriptor(EVENT_FILE),
-        };
+        let extras =
+            Extras { flags: flags & !SIGNAL_ALL, event_file: attributes.descriptor(EVENT_FILE) };
         let reply = with_driver_data(attributes, |data| session.create_qp(&request, extras, data))?;
         attributes.set_handle(HANDLE, reply.qp_handle);
         attributes.reply(
             GRANTED,
-            &[
-                max_send_wr,
-                max_recv_wr,
-                max_send_sge,
-                max_recv_sge,
-                reply.max_inline_data,
-            ],
+            &[max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, reply.max_inline_data],
         )?;
         attributes.reply(NUMBER, &reply.qpn)
     }
@@ -226,13 +210,9 @@ mod srq {
             max_sge: attributes.value(SGES)?,
             srq_limit: attributes.value(LIMIT)?,
         };
-        let extras = Extras {
-            flags: 0,
-            event_file: attributes.descriptor(EVENT_FILE),
-        };
-        let reply = with_driver_data(attributes, |data| {
-            session.create_srq(&request, extras, data)
-        })?;
+        let extras = Extras { flags: 0, event_file: attributes.descriptor(EVENT_FILE) };
+        let reply =
+            with_driver_data(attributes, |data| session.create_srq(&request, extras, data))?;
         attributes.set_handle(HANDLE, reply.srq_handle);
         attributes.reply(GRANTED_REQUESTS, &reply.max_wr)?;
         attributes.reply(GRANTED_SGES, &reply.max_sge)

@@ -7,12 +7,8 @@ use crate::wire::{Atomic, Body, Extra, Place, Remote};
 use rig::{FIRST_PSN, KEY, MEMORY_BYTES, MTU, Rig, TIMEOUT};
 
 const SEND: Operation = Operation::Send(Extra::None);
-const ADD_FIVE: Operation = Operation::Atomic(Atomic {
-    address: 0,
-    key: KEY,
-    operand: 5,
-    compare: None,
-});
+const ADD_FIVE: Operation =
+    Operation::Atomic(Atomic { address: 0, key: KEY, operand: 5, compare: None });
 const THREE_PACKETS: usize = 2 * MTU as usize + 1;
 
 fn pattern(length: usize) -> Vec<u8> {
@@ -21,11 +17,7 @@ fn pattern(length: usize) -> Vec<u8> {
 }
 
 fn remote(address: usize, length: usize) -> Remote {
-    Remote {
-        address: address as u64,
-        key: KEY,
-        length: length as u32,
-    }
+    Remote { address: address as u64, key: KEY, length: length as u32 }
 }
 
 fn losing(packets: &'static [usize]) -> Rig {
@@ -61,10 +53,7 @@ fn a_gap_is_mended_from_the_lost_packet_with_no_timeout() {
     rig.finish().unwrap();
     let psns: Vec<_> = rig.requests().iter().map(|request| request.0).collect();
     assert_eq!(psns, [FIRST_PSN, FIRST_PSN + 1, 0, FIRST_PSN + 1, 0]);
-    assert_eq!(
-        (&rig.peer.arrived[0].1, rig.elapsed),
-        (&pattern(THREE_PACKETS), Duration::ZERO)
-    );
+    assert_eq!((&rig.peer.arrived[0].1, rig.elapsed), (&pattern(THREE_PACKETS), Duration::ZERO));
 }
 
 #[test]
@@ -72,10 +61,7 @@ fn a_lost_acknowledgement_costs_a_timeout_and_delivers_once() {
     let mut rig = losing(&[1]);
     rig.post(SEND, pattern(1), false);
     rig.finish().unwrap();
-    assert_eq!(
-        (rig.queue.done.len(), rig.peer.arrived.len(), rig.elapsed),
-        (1, 1, TIMEOUT)
-    );
+    assert_eq!((rig.queue.done.len(), rig.peer.arrived.len(), rig.elapsed), (1, 1, TIMEOUT));
 }
 
 #[test]
@@ -99,15 +85,9 @@ fn a_read_is_asked_for_again_from_the_lost_response() {
     rig.finish().unwrap();
     assert_eq!(
         rig.requests(),
-        [
-            (FIRST_PSN, Body::Read(whole)),
-            (FIRST_PSN + 1, Body::Read(whole.skip(MTU)))
-        ]
+        [(FIRST_PSN, Body::Read(whole)), (FIRST_PSN + 1, Body::Read(whole.skip(MTU)))]
     );
-    assert_eq!(
-        (&rig.queue.done[0], rig.elapsed),
-        (&pattern(THREE_PACKETS), Duration::ZERO)
-    );
+    assert_eq!((&rig.queue.done[0], rig.elapsed), (&pattern(THREE_PACKETS), Duration::ZERO));
 }
 
 #[test]
@@ -131,21 +111,14 @@ fn a_send_waits_for_a_receive_as_long_as_the_responder_says() {
     }
     rig.peer.receives = 1;
     rig.finish().unwrap();
-    assert_eq!(
-        (rig.queue.done.len(), rig.elapsed),
-        (1, 100 * Duration::from_micros(640))
-    );
+    assert_eq!((rig.queue.done.len(), rig.elapsed), (1, 100 * Duration::from_micros(640)));
 }
 
 #[test]
 fn rnr_retries_below_seven_run_out() {
     let mut rig = Rig::new();
     (rig.peer.receives, rig.requester.limits.rnr_retries) = (0, 2);
-    rig.post(
-        Operation::Write(remote(0, 1), Extra::Immediate(1)),
-        pattern(1),
-        false,
-    );
+    rig.post(Operation::Write(remote(0, 1), Extra::Immediate(1)), pattern(1), false);
     assert_eq!(rig.finish(), Err(SendError::RnrRetriesExceeded));
     assert_eq!((rig.requests().len(), rig.peer.memory[0]), (3, 0));
 }
@@ -153,18 +126,10 @@ fn rnr_retries_below_seven_run_out() {
 #[test]
 fn a_write_that_ends_out_of_bounds_writes_nothing_and_spares_earlier_requests() {
     let mut rig = Rig::new();
-    rig.post(
-        Operation::Read(remote(0, THREE_PACKETS)),
-        vec![1; THREE_PACKETS],
-        false,
-    );
+    rig.post(Operation::Read(remote(0, THREE_PACKETS)), vec![1; THREE_PACKETS], false);
     rig.post(SEND, pattern(1), false);
     let target = remote(MEMORY_BYTES - THREE_PACKETS + 1, THREE_PACKETS);
-    rig.post(
-        Operation::Write(target, Extra::None),
-        pattern(THREE_PACKETS),
-        false,
-    );
+    rig.post(Operation::Write(target, Extra::None), pattern(THREE_PACKETS), false);
     assert_eq!(rig.finish(), Err(SendError::RemoteAccess));
     assert_eq!(rig.queue.done.len(), 2);
     assert!(rig.peer.memory.iter().all(|&byte| byte == 0));
@@ -201,17 +166,12 @@ fn a_fence_and_the_read_depth_hold_requests_back() {
     let first_burst = |operations: &[(Operation, bool)]| {
         let mut rig = Rig::new();
         rig.cable.loses = Box::new(|_| true);
-        operations
-            .iter()
-            .for_each(|&(operation, fenced)| rig.post(operation, vec![0; 8], fenced));
+        operations.iter().for_each(|&(operation, fenced)| rig.post(operation, vec![0; 8], fenced));
         rig.settle().unwrap();
         rig.requests().len()
     };
     assert_eq!(first_burst(&[(ADD_FIVE, false); 6]), 4);
-    assert_eq!(
-        first_burst(&[(ADD_FIVE, false), (SEND, false), (SEND, true)]),
-        2
-    );
+    assert_eq!(first_burst(&[(ADD_FIVE, false), (SEND, false), (SEND, true)]), 2);
     assert_eq!(first_burst(&[(SEND, false), (SEND, true)]), 2);
 }
 
@@ -219,11 +179,7 @@ fn a_fence_and_the_read_depth_hold_requests_back() {
 fn timeout_codes_follow_the_standard() {
     assert_eq!(
         [0, 1, 14].map(ack_timeout),
-        [
-            None,
-            Some(Duration::from_nanos(8192)),
-            Some(Duration::from_nanos(67_108_864))
-        ]
+        [None, Some(Duration::from_nanos(8192)), Some(Duration::from_nanos(67_108_864))]
     );
 }
 
@@ -243,11 +199,7 @@ fn post_random(
             (data.clone(), Some(data))
         }
         1 => {
-            rig.post(
-                Operation::Write(remote(address, length), Extra::None),
-                data.clone(),
-                true,
-            );
+            rig.post(Operation::Write(remote(address, length), Extra::None), data.clone(), true);
             memory[address..][..length].copy_from_slice(&data);
             (data, None)
         }
@@ -272,14 +224,10 @@ fn mixed_requests_arrive_whole_once_and_in_order_over_a_narrow_lossy_wire() {
         rig.cable.loses = Box::new(move |_| losses.f64() < 0.05);
         rig.cable.capacity = random.usize(1..100);
         let mut memory = rig.peer.memory.clone();
-        let (buffers, messages): (Vec<_>, Vec<_>) = (0..100)
-            .map(|_| post_random(&mut rig, &mut memory, &mut random))
-            .unzip();
+        let (buffers, messages): (Vec<_>, Vec<_>) =
+            (0..100).map(|_| post_random(&mut rig, &mut memory, &mut random)).unzip();
         assert_eq!(rig.finish(), Ok(()), "seed {seed}");
-        assert!(
-            rig.queue.done == buffers && rig.peer.memory == memory,
-            "seed {seed}"
-        );
+        assert!(rig.queue.done == buffers && rig.peer.memory == memory, "seed {seed}");
         let arrived = rig.peer.arrived.into_iter().map(|(_, message)| message);
         assert!(arrived.eq(messages.into_iter().flatten()), "seed {seed}");
     }

@@ -76,9 +76,7 @@ impl Peer {
     fn bytes(&mut self, remote: Remote) -> Result<&mut [u8], Refusal> {
         let start = remote.address as usize;
         let bytes = self.memory.get_mut(start..start + remote.length as usize);
-        bytes
-            .filter(|_| remote.key == KEY)
-            .ok_or(Refusal::Fatal(Nak::RemoteAccess))
+        bytes.filter(|_| remote.key == KEY).ok_or(Refusal::Fatal(Nak::RemoteAccess))
     }
 }
 
@@ -95,8 +93,7 @@ impl Target for Peer {
     }
 
     fn finish_receive(&mut self, arrival: Arrival) -> Result<(), Refusal> {
-        self.arrived
-            .push((arrival, std::mem::take(&mut self.filling)));
+        self.arrived.push((arrival, std::mem::take(&mut self.filling)));
         Ok(())
     }
 
@@ -150,8 +147,7 @@ impl Wire for Cable {
         }
         let mut frame = vec![0; headers.frame_length(length)];
         fill(headers.emit(&mut frame, length));
-        self.frames
-            .extend((!(self.loses)(self.log.len())).then_some(frame));
+        self.frames.extend((!(self.loses)(self.log.len())).then_some(frame));
         self.log.push(*headers);
         true
     }
@@ -190,24 +186,15 @@ impl Rig {
             elapsed: Duration::ZERO,
             start: Instant::now(),
         };
-        rig.requester.limits = Limits {
-            timeout: Some(TIMEOUT),
-            retries: 7,
-            rnr_retries: 7,
-            fetches: 4,
-        };
+        rig.requester.limits =
+            Limits { timeout: Some(TIMEOUT), retries: 7, rnr_retries: 7, fetches: 4 };
         rig.requester.start_at(FIRST_PSN);
         rig.responder.start_at(FIRST_PSN);
         rig
     }
 
     pub fn post(&mut self, operation: Operation, buffer: Vec<u8>, fenced: bool) {
-        let request = Request {
-            operation,
-            length: buffer.len() as u32,
-            solicited: false,
-            fenced,
-        };
+        let request = Request { operation, length: buffer.len() as u32, solicited: false, fenced };
         self.queue.waiting.push_back((Ok(request), buffer));
     }
 
@@ -217,26 +204,16 @@ impl Rig {
 
     /// Carries packets until none is left, while time stands still.
     pub fn settle(&mut self) -> Result<(), SendError> {
-        let (now, theirs) = (
-            self.start + self.elapsed,
-            Path {
-                mtu: self.responder_mtu,
-                ..PATH
-            },
-        );
+        let (now, theirs) = (self.start + self.elapsed, Path { mtu: self.responder_mtu, ..PATH });
         for _ in 0..MAX_STEPS {
-            _ = self
-                .responder
-                .transmit(&theirs, &mut self.peer, &mut self.cable);
-            self.requester
-                .transmit(&PATH, &mut self.queue, &mut self.cable, now)?;
+            _ = self.responder.transmit(&theirs, &mut self.peer, &mut self.cable);
+            self.requester.transmit(&PATH, &mut self.queue, &mut self.cable, now)?;
             let Some(frame) = self.cable.frames.pop_front() else {
                 return Ok(());
             };
             let packet = Packet::parse(&frame).unwrap();
             if packet.headers.body.is_response() {
-                self.requester
-                    .receive(&PATH, &packet, &mut self.queue, now)?;
+                self.requester.receive(&PATH, &packet, &mut self.queue, now)?;
             } else {
                 self.responder.receive(&theirs, &packet, &mut self.peer);
             }
@@ -250,9 +227,7 @@ impl Rig {
             return Ok(false);
         };
         self.elapsed = deadline - self.start;
-        self.requester
-            .expire(&mut self.queue, deadline)
-            .map(|()| true)
+        self.requester.expire(&mut self.queue, deadline).map(|()| true)
     }
 
     /// Goes on until all is done or a request fails.
@@ -268,13 +243,7 @@ impl Rig {
 
     /// What the requester has sent.
     pub fn requests(&self) -> Vec<(u32, Body)> {
-        let requests = self
-            .cable
-            .log
-            .iter()
-            .filter(|headers| !headers.body.is_response());
-        requests
-            .map(|headers| (headers.psn, headers.body))
-            .collect()
+        let requests = self.cable.log.iter().filter(|headers| !headers.body.is_response());
+        requests.map(|headers| (headers.psn, headers.body)).collect()
     }
 }

@@ -238,3 +238,17 @@ impl<Q> Table<Q> {
         }
     }
 }
+
+impl<T: Held> Table<Receives<T>> {
+    /// The receive that a good CQE names, and its QP's number, if that takes no call.
+    #[inline(always)]
+    pub fn take_routinely(&mut self, cqe: &Cqe) -> Option<((u64, T), u32)> {
+        let handle = Handle(cqe.body[1]);
+        let link = self.find(handle.recv_seat(), handle).filter(|link| !link.flushing)?;
+        let request = match &mut link.queue {
+            Receives::Own(queue) => queue.retire_receive(cqe.tag()),
+            Receives::Shared(ring) => ring.try_lock()?.retire(cqe.tag()),
+        };
+        Some((request?, link.qp_number))
+    }
+}

@@ -31,6 +31,19 @@ unsafe fn trailer(cqe: *mut Cqe) -> u64 {
     unsafe { AtomicU64::from_ptr(&raw mut (*cqe).trailer).load(Ordering::Relaxed) }
 }
 
+/// A step over the oldest CQE, which needs neither a new lap nor a doorbell.
+pub struct Step<'a> {
+    head: &'a mut *mut Cqe,
+    next: *mut Cqe,
+}
+
+impl Step<'_> {
+    #[inline(always)]
+    pub fn take(self) {
+        *self.head = self.next;
+    }
+}
+
 pub struct CqRing {
     head: *mut Cqe,
     /// Where the head next needs attention: for the ring's end, or for a doorbell.
@@ -99,8 +112,15 @@ impl CqRing {
         unsafe { Self::read(self.head, self.phase) }
     }
 
-    /// Steps over the CQE that [`peek`](Self::peek) gave.
+    /// The oldest CQE, unless stepping over it needs a call.
     #[inline(always)]
+    pub fn peek_routinely(&mut self) -> Option<(Cqe, Step<'_>)> {
+        let next = self.head.wrapping_add(1);
+        let cqe = self.peek().filter(|_| next != self.stop)?;
+        Some((cqe, Step { head: &mut self.head, next }))
+    }
+
+    /// Steps over the CQE that [`peek`](Self::peek) gave.
     pub fn advance(&mut self) {
         self.head = self.head.wrapping_add(1);
         if self.head == self.stop {

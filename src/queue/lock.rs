@@ -36,6 +36,12 @@ impl<T> SpinLock<T> {
         unsafe { self.assume_locked() }
     }
 
+    #[inline]
+    pub fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
+        // SAFETY: the lock has just been taken.
+        (!self.held.swap(true, Ordering::Acquire)).then(|| unsafe { self.assume_locked() })
+    }
+
     /// A guard, without taking the lock.
     ///
     /// # Safety

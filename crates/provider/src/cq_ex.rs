@@ -74,7 +74,7 @@ unsafe fn advance(cq: *mut ibv_cq_ex, polling: &mut Polling) -> c_int {
     let Polling { poller, current } = polling;
     // SAFETY: only whole completions are written through this.
     let room = unsafe { &mut *std::ptr::from_mut(current).cast::<[MaybeUninit<ibv_wc>; 1]>() };
-    match crate::cq::poll(poller, room) {
+    match crate::poll::fill(poller, room) {
         0 => libc::ENOENT,
         1 => {
             // SAFETY: the CQ is live, and these fields are the lock holder's.

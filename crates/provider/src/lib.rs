@@ -32,6 +32,7 @@ mod lock;
 mod lookout;
 mod memory;
 mod objects;
+mod poll;
 mod post;
 mod qp;
 mod qp_attr;

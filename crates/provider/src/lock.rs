@@ -26,6 +26,16 @@ impl<T> QueueLock<T> {
         }
     }
 
+    /// The same, if it need not wait.
+    ///
+    /// # Safety
+    /// As for [`lock`](Self::lock).
+    #[inline(always)]
+    pub unsafe fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
+        // SAFETY: passed on to the caller.
+        if self.single_threaded { Some(unsafe { self.resume() }) } else { self.lock.try_lock() }
+    }
+
     /// Takes up a guard that an earlier verb forgot. Dropping it unlocks.
     ///
     /// # Safety

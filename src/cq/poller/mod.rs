@@ -110,7 +110,7 @@ impl<T: Held> Poller<T> {
     /// Each kind of CQE gets its own copy of `deliver`, in which most fields are constants.
     #[inline(always)]
     pub fn poll_routinely<R>(&mut self, deliver: impl FnOnce(Retired<T>) -> R) -> Option<R> {
-        let cqe = self.ring.peek()?;
+        let (cqe, step) = self.ring.peek_routinely()?;
         if cqe.is_good(cqe_type::SEND) {
             let handle = Handle(cqe.body[0]);
             let link = self.sends.find(handle.send_seat(), handle).filter(|link| !link.flushing)?;
@@ -118,27 +118,20 @@ impl<T: Held> Poller<T> {
             let qp_number = link.qp_number;
             // One CQE may stand for several completions. It stays until the last is out.
             if spent {
-                self.ring.advance();
+                step.take();
             }
             Some(deliver(Retired::sent(request, qp_number)))
         } else if cqe.is_good(cqe_type::RECEIVE_RC) {
-            let (request, qp_number) = self.take_receive(&cqe)?;
+            let (request, qp_number) = self.receives.take_routinely(&cqe)?;
+            step.take();
             Some(deliver(Retired::message(request, qp_number, &cqe)))
         } else if cqe.is_good(cqe_type::RECEIVE_UD) {
-            let (request, qp_number) = self.take_receive(&cqe)?;
+            let (request, qp_number) = self.receives.take_routinely(&cqe)?;
+            step.take();
             Some(deliver(Retired::datagram(request, qp_number, &cqe)))
         } else {
             std::hint::cold_path();
             None
         }
-    }
-
-    #[inline(always)]
-    fn take_receive(&mut self, cqe: &Cqe) -> Option<((u64, T), u32)> {
-        let handle = Handle(cqe.body[1]);
-        let link = self.receives.find(handle.recv_seat(), handle).filter(|link| !link.flushing)?;
-        let taken = (link.queue.take(cqe.tag())?, link.qp_number);
-        self.ring.advance();
-        Some(taken)
     }
 }

@@ -122,6 +122,12 @@ layout! {
 }
 
 impl WqeHeader {
+    /// The same bytes as whole words, so that no store straddles two.
+    #[inline]
+    pub fn slots(self) -> [Slot; 2] {
+        [[u64::from(self.control) | u64::from(self.key) << 32, self.extent], self.operands]
+    }
+
     #[inline]
     pub fn control(wqe_type: u8, flags: u8, slots: u32) -> u32 {
         u32::from(wqe_type) | u32::from(flags) << 8 | slots << 16

@@ -26,7 +26,8 @@ pub struct Doorbell {
     register: *mut u64,
     /// Out of 65,536, how often a ring takes the slow way. One test covers pacing and callback.
     detour_odds: *const u32,
-    dice: u16,
+    /// Below 65,536. As a `u16` it is loaded wider than it was stored, which stalls the processor.
+    dice: u32,
     page: Arc<DoorbellPage>,
 }
 
@@ -42,7 +43,7 @@ impl Doorbell {
             (None, Some(pacing)) => pacing.odds(),
             (None, None) => &raw const NEVER,
         };
-        Self { register: page.page.at(0), detour_odds, dice: queue_id as u16, page }
+        Self { register: page.page.at(0), detour_odds, dice: queue_id, page }
     }
 
     /// The same, for another register of the page.
@@ -54,13 +55,29 @@ impl Doorbell {
     /// The caller has issued the barrier that the value needs.
     #[inline(always)]
     pub fn ring(&mut self, value: u64) {
-        // An odd step near the golden ratio visits every value, evenly spread.
-        self.dice = self.dice.wrapping_add(0x9e37);
-        // SAFETY: `page` keeps the odds mapped.
-        if u32::from(self.dice) < unsafe { self.detour_odds.read_volatile() } {
-            return self.ring_by_detour(value);
+        if !self.ring_routinely(value) {
+            self.ring_by_detour(value);
         }
+    }
+
+    /// The same, unless this ring must take the slow way. Returns whether it rang.
+    #[inline(always)]
+    pub fn ring_routinely(&mut self, value: u64) -> bool {
+        let dice = self.next_dice();
+        // SAFETY: `page` keeps the odds mapped.
+        if dice < unsafe { self.detour_odds.read_volatile() } {
+            std::hint::cold_path();
+            return false;
+        }
+        self.dice = dice;
         self.store(value);
+        true
+    }
+
+    /// An odd step near the golden ratio visits every value, evenly spread.
+    #[inline(always)]
+    fn next_dice(&self) -> u32 {
+        self.dice.wrapping_add(0x9e37) & 0xffff
     }
 
     #[inline(always)]
@@ -71,7 +88,8 @@ impl Doorbell {
 
     #[cold]
     #[inline(never)]
-    fn ring_by_detour(&self, value: u64) {
+    fn ring_by_detour(&mut self, value: u64) {
+        self.dice = self.next_dice();
         if let Some(pacing) = &self.page.pacing {
             pacing.wait(self.dice);
         }

@@ -45,8 +45,8 @@ impl Pacing {
     }
 
     /// If `dice` falls under the odds, waits for room with a random back-off.
-    pub fn wait(&self, dice: u16) {
-        if u32::from(dice) >= setting!(self.do_pacing) {
+    pub fn wait(&self, dice: u32) {
+        if dice >= setting!(self.do_pacing) {
             return;
         }
         let (mut started, mut window) = (None, 1);
@@ -63,7 +63,7 @@ impl Pacing {
                 // The alarm is advice. If it is lost, waiting is still right.
                 let _ = self.uverbs.raise_pacing_alarm();
             }
-            let jitter = waited.subsec_nanos().wrapping_add(dice.into()) % window;
+            let jitter = waited.subsec_nanos().wrapping_add(dice) % window;
             spin_for(Duration::from_micros(jitter.into()));
             window = (window * 2).min(LONGEST_PAUSE_MICROS);
         }

@@ -59,8 +59,22 @@ impl EntryRing {
 
     #[inline(always)]
     pub fn announce(&mut self) {
+        let doorbell = self.prepare_doorbell();
+        self.doorbell.ring(doorbell);
+    }
+
+    /// The same, unless that takes a call. Returns whether it did.
+    #[inline(always)]
+    pub fn announce_routinely(&mut self) -> bool {
+        let doorbell = self.prepare_doorbell();
+        self.doorbell.ring_routinely(doorbell)
+    }
+
+    #[inline(always)]
+    fn prepare_doorbell(&self) -> u64 {
+        let doorbell = self.key_and_epoch | u64::from(self.index);
         barrier::wqes_before_doorbell();
-        self.doorbell.ring(self.key_and_epoch | u64::from(self.index));
+        doorbell
     }
 
     pub fn max_sges(&self) -> u32 {
@@ -154,6 +168,13 @@ impl<T: Held> RecvRing<T> {
         // The poller must know of a request before its CQE can come.
         self.shadow.publish();
         self.ring.announce();
+    }
+
+    /// As [`commit`](Self::commit), but it calls nothing. If it returns false, that must follow.
+    #[inline(always)]
+    pub fn commit_routinely(&mut self) -> bool {
+        self.shadow.publish();
+        self.ring.announce_routinely()
     }
 
     /// Goes back to the ring's start, once the kernel has reset the QP. The epoch carries on.

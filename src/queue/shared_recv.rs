@@ -107,6 +107,12 @@ impl<T: Held> SharedRecvRing<T> {
         }
     }
 
+    /// As [`commit`](Self::commit), but it calls nothing. If it returns false, that must follow.
+    #[inline(always)]
+    pub fn commit_routinely(&mut self) -> bool {
+        self.pending_limit.is_none() && self.ring.announce_routinely()
+    }
+
     /// Retires the request with this tag, if there is one.
     #[inline(always)]
     pub fn retire(&mut self, tag: u32) -> Option<(u64, T)> {

@@ -134,6 +134,9 @@ trait Poster {
 
     unsafe fn stage(&mut self, request: *const Self::Request) -> Result<()>;
 
+    /// Commits with no call, if it can. Returns whether it did.
+    fn commit_routinely(&mut self) -> bool;
+
     fn commit(&mut self);
 }
 
@@ -173,6 +176,11 @@ impl Poster for Sending {
                 (sges, true) => self.ring.stage(head, &Inline(sges), ()),
             }?)
         }
+    }
+
+    #[inline(always)]
+    fn commit_routinely(&mut self) -> bool {
+        self.ring.commit_routinely()
     }
 
     #[inline(always)]
@@ -234,6 +242,11 @@ macro_rules! receive_posters {
             }
 
             #[inline(always)]
+            fn commit_routinely(&mut self) -> bool {
+                $ring::commit_routinely(self)
+            }
+
+            #[inline(always)]
             fn commit(&mut self) {
                 $ring::commit(self);
             }
@@ -243,26 +256,64 @@ macro_rules! receive_posters {
 
 receive_posters!(RecvRing, SharedRecvRing);
 
-/// Posts a chain. Whatever is unusual is left to a call at the very end, which spares the common
-/// case from keeping anything on the stack.
+/// Posts a lone request of a common shape. All else is left to a call at the very end, which
+/// spares this from keeping anything on the stack.
 #[inline(always)]
 unsafe fn post<P: Poster>(
     mut ring: SpinGuard<'_, P>,
     first: *mut P::Request,
     bad: *mut *mut P::Request,
 ) -> c_int {
-    let mut request = first;
+    // SAFETY: the chain is whole.
+    unsafe {
+        if first.is_null() || !P::next(first).is_null() {
+            post_chain(ring, first, bad)
+        } else if !ring.stage_routinely(first) {
+            post_rest(ring, first, bad, first)
+        } else {
+            commit(ring)
+        }
+    }
+}
+
+/// The same for a chain.
+#[inline(never)]
+unsafe extern "C" fn post_chain<P: Poster>(
+    mut ring: SpinGuard<'_, P>,
+    first: *mut P::Request,
+    bad: *mut *mut P::Request,
+) -> c_int {
+    // SAFETY: the chain is whole.
+    unsafe {
+        match stage_chain(&mut *ring, first) {
+            rest if rest.is_null() && rest != first => commit(ring),
+            rest => post_rest(ring, first, bad, rest),
+        }
+    }
+}
+
+/// Returns the first request that it has left. As an argument, the ring can stay in registers.
+#[inline(never)]
+unsafe fn stage_chain<P: Poster>(ring: &mut P, mut request: *mut P::Request) -> *mut P::Request {
     // SAFETY: the chain is whole.
     unsafe {
         while !request.is_null() && ring.stage_routinely(request) {
             request = P::next(request);
-            if request.is_null() {
-                ring.commit();
-                return 0;
-            }
         }
-        post_rest(ring, first, bad, request)
     }
+    request
+}
+
+#[inline(always)]
+fn commit<P: Poster>(mut ring: SpinGuard<'_, P>) -> c_int {
+    if ring.commit_routinely() { 0 } else { commit_carefully(ring) }
+}
+
+#[inline(never)]
+extern "C" fn commit_carefully<P: Poster>(mut ring: SpinGuard<'_, P>) -> c_int {
+    ring.commit();
+    // A result that the caller knew would turn its jump here into a call.
+    std::hint::black_box(0)
 }
 
 /// Goes on with a chain from `request`.
@@ -291,29 +342,35 @@ unsafe extern "C" fn post_rest<P: Poster>(
     errno
 }
 
-pub unsafe extern "C" fn post_send(
-    qp: *mut verbs_qp,
-    first: *mut ibv_send_wr,
-    bad: *mut *mut ibv_send_wr,
-) -> c_int {
-    // SAFETY: the QP is live, and the chain is whole.
-    unsafe { post(Qp::state(qp).sending.lock(), first, bad) }
+/// A verb that posts to the queue behind `$lock`. It waits for the lock out of line.
+macro_rules! verb {
+    ($name:ident($queue:ident: $type:ty, $request:ty) => $lock:expr) => {
+        pub unsafe extern "C" fn $name(
+            $queue: *mut $type,
+            first: *mut $request,
+            bad: *mut *mut $request,
+        ) -> c_int {
+            #[cold]
+            #[inline(never)]
+            unsafe extern "C" fn wait_and_post(
+                $queue: *mut $type,
+                first: *mut $request,
+                bad: *mut *mut $request,
+            ) -> c_int {
+                // SAFETY: as below.
+                unsafe { post_chain($lock.lock(), first, bad) }
+            }
+            // SAFETY: the queue is live, and the chain is whole.
+            unsafe {
+                match $lock.try_lock() {
+                    Some(ring) => post(ring, first, bad),
+                    None => wait_and_post($queue, first, bad),
+                }
+            }
+        }
+    };
 }
 
-pub unsafe extern "C" fn post_recv(
-    qp: *mut verbs_qp,
-    first: *mut ibv_recv_wr,
-    bad: *mut *mut ibv_recv_wr,
-) -> c_int {
-    // SAFETY: the QP is live, and the chain is whole.
-    unsafe { post(Qp::state(qp).receiving.lock(), first, bad) }
-}
-
-pub unsafe extern "C" fn post_srq_recv(
-    srq: *mut ibv_srq,
-    first: *mut ibv_recv_wr,
-    bad: *mut *mut ibv_recv_wr,
-) -> c_int {
-    // SAFETY: the SRQ is live, and the chain is whole.
-    unsafe { post(Srq::state(srq).srq.ring.lock(), first, bad) }
-}
+verb!(post_send(qp: verbs_qp, ibv_send_wr) => Qp::state(qp).sending);
+verb!(post_recv(qp: verbs_qp, ibv_recv_wr) => Qp::state(qp).receiving);
+verb!(post_srq_recv(srq: ibv_srq, ibv_recv_wr) => Srq::state(srq).srq.ring);

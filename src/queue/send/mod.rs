@@ -15,7 +15,7 @@ use super::push::Pusher;
 use super::shadow::{Held, Producer, Record};
 use super::size::SendSize;
 use crate::abi::capabilities::WqeMode;
-use crate::abi::hardware::{DoorbellType, HEADER_SLOTS, STATIC_SLOTS, Slot, WqeHeader, wqe_flag};
+use crate::abi::hardware::{DoorbellType, HEADER_SLOTS, STATIC_SLOTS, Slot, wqe_flag};
 use crate::error::{Refused, Result};
 use crate::wqe::operation::Operation;
 use crate::wqe::payload::{Fault, Payload, PayloadLimits};
@@ -306,11 +306,8 @@ impl<T: Held> SendRing<T> {
         }
         // SAFETY: passed on to the caller.
         unsafe {
-            to.cast::<WqeHeader>().write(head.operation.header(
-                flags,
-                measured.slots,
-                measured.length,
-            ));
+            let header = head.operation.header(flags, measured.slots, measured.length);
+            to.cast::<[Slot; 2]>().write(header.slots());
             payload.write(to.add(HEADER_SLOTS as usize));
         }
     }
@@ -347,11 +344,27 @@ impl<T: Held> SendRing<T> {
     /// The same, for a caller that knows that none of them is inline.
     #[inline(always)]
     pub fn commit_by_doorbell(&mut self) {
+        let doorbell = self.publish();
+        self.doorbell.ring(doorbell);
+    }
+
+    /// As [`commit`](Self::commit), but it calls nothing. If it returns false, that must follow.
+    #[inline(always)]
+    pub fn commit_routinely(&mut self) -> bool {
+        !self.wants_push && {
+            let doorbell = self.publish();
+            self.doorbell.ring_routinely(doorbell)
+        }
+    }
+
+    /// All that comes before a doorbell. Returns its value.
+    #[inline(always)]
+    fn publish(&mut self) -> u64 {
         let doorbell = self.cursor.doorbell;
         // The poller must know of a request before its CQE can come.
         self.shadow.publish();
         barrier::wqes_before_doorbell();
-        self.doorbell.ring(doorbell);
+        doorbell
     }
 
     #[inline(always)]

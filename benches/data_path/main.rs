@@ -9,8 +9,8 @@ use bnxt_re_sim::Profile;
 use rust::{Layer, ROWS};
 
 /// A figure is the best of this many medians, taken in turns, since noise only ever adds.
-const PASSES: usize = 5;
-const ROUNDS: usize = 301;
+const PASSES: usize = 41;
+const ROUNDS: usize = 101;
 
 fn main() {
     let wanted: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();

@@ -112,7 +112,7 @@ impl SharedRecvQueue {
     }
 
     /// As [`RecvQueue::post`].
-    #[inline]
+    #[inline(always)]
     pub fn post(&self, id: u64, buffer: Buffer) -> Result<(), Refused<Buffer>> {
         let (pd, ring) = (self.pd.identity(), &mut *self.srq.ring.lock());
         // SAFETY: the list is the buffer's, which the queue keeps until the request retires.
@@ -138,7 +138,7 @@ impl SharedRecvQueue {
     /// # Safety
     /// Until its completion is polled or the SRQ is closed, the memory must stay registered and
     /// allocated, and nothing may refer to it.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_raw(&self, id: u64, list: &[Sge]) -> Result<()> {
         let mut ring = self.srq.ring.lock();
         // SAFETY: passed on to the caller.

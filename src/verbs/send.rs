@@ -62,7 +62,7 @@ impl<K> SendQueue<K> {
     #[inline(always)]
     pub unsafe fn post_raw(&mut self, request: Request<K, &[Sge]>) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { self.ring.stage(request.head, request.data, None) }?;
+        unsafe { self.ring.stage_list(request.head, request.data, None) }?;
         self.ring.commit_by_doorbell();
         Ok(())
     }
@@ -97,7 +97,7 @@ impl<K> Batch<'_, K> {
     #[inline(always)]
     pub unsafe fn add_raw(&mut self, request: Request<K, &[Sge]>) -> Result<()> {
         // SAFETY: passed on to the caller.
-        Ok(unsafe { self.queue.ring.stage(request.head, request.data, None) }?)
+        Ok(unsafe { self.queue.ring.stage_list(request.head, request.data, None) }?)
     }
 
     /// Hands the requests to the adapter.

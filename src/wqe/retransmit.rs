@@ -22,10 +22,9 @@ pub struct Psns {
 }
 
 impl Psns {
-    /// For a message of `length` bytes. An empty one takes a packet too.
     #[inline(always)]
-    pub fn new(first: u32, length: u32, mtu_shift: u32) -> Self {
-        Self { first, next: (first + (length.saturating_sub(1) >> mtu_shift) + 1) & MAX_24_BITS }
+    pub fn new(first: u32, packets: u32) -> Self {
+        Self { first, next: (first + packets) & MAX_24_BITS }
     }
 
     #[inline(always)]

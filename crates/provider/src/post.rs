@@ -170,10 +170,9 @@ impl Poster for Sending {
             let head = self.head(wr, ibv_send_wr::operation(wr, self.is_ud)?);
             let sges =
                 sge_list(VERB, (*wr).sg_list, (*wr).num_sge as usize, self.ring.limits().sges)?;
-            Ok(match (sges, (*wr).send_flags & IBV_SEND_INLINE != 0) {
-                (&[sge], false) => self.ring.stage(head, [sge].as_slice(), ()),
-                (sges, false) => self.ring.stage(head, sges, ()),
-                (sges, true) => self.ring.stage(head, &Inline(sges), ()),
+            Ok(match (*wr).send_flags & IBV_SEND_INLINE {
+                0 => self.ring.stage_list(head, sges, ()),
+                _ => self.ring.stage(head, &Inline(sges), ()),
             }?)
         }
     }

@@ -52,7 +52,7 @@ impl<T: Held> SendRing<T> {
         // SAFETY: any WQE fits, and `admit` has taken credit.
         unsafe {
             self.build(wqe.as_mut_ptr(), with_signal, measured, payload);
-            self.enter(self.shape, self.cursor, *head, measured.length, held);
+            self.enter(self.shape, self.cursor, *head, measured, held);
         }
         self.place(&wqe[..measured.slots as usize]);
         Ok(())
@@ -83,7 +83,7 @@ impl<T: Held> SendRing<T> {
     fn open(&mut self) -> Result<()> {
         let settings = self.duties.owner.open_for_sends()?;
         self.cursor.psn = settings.first_psn;
-        self.mtu_shift = settings.mtu.bytes().ilog2();
+        self.mtu = settings.mtu.bytes().min(settings.max_message);
         self.max_message = settings.max_message;
         self.duties.open = true;
         if self.duties.stall_due.is_none() {

@@ -18,7 +18,7 @@ use crate::abi::capabilities::WqeMode;
 use crate::abi::hardware::{DoorbellType, HEADER_SLOTS, STATIC_SLOTS, Slot, wqe_flag};
 use crate::error::{Refused, Result};
 use crate::wqe::operation::Operation;
-use crate::wqe::payload::{Fault, Payload, PayloadLimits};
+use crate::wqe::payload::{Fault, Payload, PayloadLimits, Sge};
 use crate::wqe::retransmit::{Psns, TableFormat};
 use exceptions::Duties;
 
@@ -47,6 +47,7 @@ struct Measured {
     /// With the header.
     slots: u32,
     length: u32,
+    packets: u32,
 }
 
 /// Where the next WQE goes. A batch saves it, to be able to go back.
@@ -125,7 +126,8 @@ pub struct SendRing<T> {
     shape: Shape,
     table: *mut u64,
     msn_mask: u32,
-    mtu_shift: u32,
+    /// The longest message that is one packet.
+    mtu: u32,
     max_message: u32,
     limits: PayloadLimits,
     atomics: bool,
@@ -160,7 +162,7 @@ impl<T: Held> SendRing<T> {
             shape,
             table: ring.wrapping_add(size.slots as usize).cast(),
             msn_mask,
-            mtu_shift: 0,
+            mtu: 0,
             max_message: 0,
             limits: PayloadLimits { sges: size.sges, inline_bytes: size.inline_bytes },
             atomics: parts.atomics,
@@ -199,6 +201,30 @@ impl<T: Held> SendRing<T> {
                 Ok(()) => Ok(()),
                 // Copying the head here keeps it out of memory on the routine way.
                 Err(held) => self.stage_carefully(&head.copy(), payload, held),
+            }
+        }
+    }
+
+    /// As [`stage`](Self::stage), for a scatter list. A lone entry stays in registers.
+    ///
+    /// # Safety
+    /// As for [`stage`](Self::stage).
+    #[inline(always)]
+    pub unsafe fn stage_list(
+        &mut self,
+        head: Head,
+        list: &[Sge],
+        held: T,
+    ) -> Result<(), Refused<T>> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            let &[Sge { address, length, lkey }] = list else {
+                return self.stage(head, list, held);
+            };
+            let copy = || [Sge { address, length, lkey }];
+            match self.stage_routinely(head, copy().as_slice(), held) {
+                Ok(()) => Ok(()),
+                Err(held) => self.stage_carefully(&head.copy(), copy().as_slice(), held),
             }
         }
     }
@@ -251,7 +277,7 @@ impl<T: Held> SendRing<T> {
         // SAFETY: there is credit, and the ring holds the shadow's depth of the largest WQEs.
         unsafe {
             self.build(self.ring.add(shape.slot(cursor.index()) as usize), head, measured, payload);
-            self.enter(shape, cursor, head, measured.length, held);
+            self.enter(shape, cursor, head, measured, held);
         }
         Ok(())
     }
@@ -271,8 +297,15 @@ impl<T: Held> SendRing<T> {
             self.check_atomic(slots, length)?;
             length = ATOMIC_BYTES.into();
         }
-        Fault::unless_at_most("the length", length, self.max_message)?;
-        Ok(Measured { slots: HEADER_SLOTS + slots, length: length as u32 })
+        // An empty message takes a packet too.
+        let mut packets = 1;
+        if length > self.mtu.into() {
+            // The wire takes far longer over such a message than this detour does.
+            cold_path();
+            Fault::unless_at_most("the length", length, self.max_message)?;
+            packets += (length as u32 - 1) >> self.mtu.trailing_zeros();
+        }
+        Ok(Measured { slots: HEADER_SLOTS + slots, length: length as u32, packets })
     }
 
     #[inline(always)]
@@ -314,13 +347,14 @@ impl<T: Held> SendRing<T> {
 
     /// Enters the WQE that starts `at` in the shadow queue and the table. There must be credit.
     #[inline(always)]
-    unsafe fn enter(&mut self, shape: Shape, at: Cursor, head: Head, length: u32, held: T) {
+    unsafe fn enter(&mut self, shape: Shape, at: Cursor, head: Head, measured: Measured, held: T) {
+        let Measured { length, packets, .. } = measured;
         let Head { id, operation: Operation { wqe_type, opcode, .. }, flags } = head;
         let (index, sequence) = (at.index(), self.shadow.position());
         // SAFETY: there is credit, and the index or the mask keeps an entry inside the table.
         unsafe {
             self.shadow.push(Record { id, length, start: index as u16, opcode, flags }, held);
-            let (psns, slot) = (Psns::new(at.psn, length, self.mtu_shift), shape.slot(index));
+            let (psns, slot) = (Psns::new(at.psn, packets), shape.slot(index));
             self.cursor.psn = psns.next;
             if shape.contains(Shape::MSN) {
                 self.table.add((sequence & self.msn_mask) as usize).write(psns.msn_entry(slot));

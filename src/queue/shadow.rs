@@ -42,6 +42,15 @@ pub struct Record {
     pub flags: u8,
 }
 
+impl Record {
+    /// The same bytes, for two stores in place of five.
+    #[inline(always)]
+    fn words(self) -> [u64; 2] {
+        let kind = u64::from(u16::from_le_bytes([self.opcode as u8, self.flags]));
+        [self.id, u64::from(self.length) | u64::from(self.start) << 32 | kind << 48]
+    }
+}
+
 #[derive(Default)]
 struct Entry<T> {
     record: UnsafeCell<Record>,
@@ -164,7 +173,7 @@ impl<T: Held> Producer<T> {
         let entry = self.view.entry(self.next);
         // SAFETY: credit makes the entry ours. What it held has been taken, so nothing leaks.
         unsafe {
-            entry.record.get().write(record);
+            entry.record.get().cast::<[u64; 2]>().write(record.words());
             if !held.is_nothing() {
                 entry.held.get().write(held);
             }

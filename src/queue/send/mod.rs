@@ -273,12 +273,12 @@ impl<T: Held> SendRing<T> {
             cold_path();
             return Err(held);
         }
-        self.cursor.doorbell = cursor.doorbell + u64::from(stride);
         // SAFETY: there is credit, and the ring holds the shadow's depth of the largest WQEs.
         unsafe {
             self.build(self.ring.add(shape.slot(cursor.index()) as usize), head, measured, payload);
             self.enter(shape, cursor, head, measured, held);
         }
+        self.cursor.doorbell = cursor.doorbell + u64::from(stride);
         Ok(())
     }
 
@@ -353,9 +353,7 @@ impl<T: Held> SendRing<T> {
         let (index, sequence) = (at.index(), self.shadow.position());
         // SAFETY: there is credit, and the index or the mask keeps an entry inside the table.
         unsafe {
-            self.shadow.push(Record { id, length, start: index as u16, opcode, flags }, held);
             let (psns, slot) = (Psns::new(at.psn, packets), shape.slot(index));
-            self.cursor.psn = psns.next;
             if shape.contains(Shape::MSN) {
                 self.table.add((sequence & self.msn_mask) as usize).write(psns.msn_entry(slot));
             } else if shape.contains(Shape::LONG_PSN) {
@@ -366,6 +364,8 @@ impl<T: Held> SendRing<T> {
             } else if shape.contains(Shape::SHORT_PSN) {
                 self.table.add(index as usize).write(psns.short_entry(wqe_type));
             }
+            self.shadow.push(Record { id, length, start: index as u16, opcode, flags }, held);
+            self.cursor.psn = psns.next;
         }
     }
 

@@ -82,14 +82,16 @@ impl<T: Held> InOrder<T> {
     /// That many must be outstanding.
     #[inline(always)]
     unsafe fn first_to_report(&self, count: u32) -> Option<u32> {
-        for age in 0..count {
-            // SAFETY: passed on to the caller.
-            let (record, held) = unsafe { self.shadow.peek(age) };
-            if record.flags & wqe_flag::SIGNAL != 0 || !held.is_nothing() {
-                return Some(age);
-            }
-        }
-        None
+        // SAFETY: passed on to the caller.
+        (0..count).find(|&age| unsafe { self.is_reported(age) })
+    }
+
+    /// Whether the caller must see a good send, which must be outstanding.
+    #[inline(always)]
+    unsafe fn is_reported(&self, age: u32) -> bool {
+        // SAFETY: passed on to the caller.
+        let (record, held) = unsafe { self.shadow.peek(age) };
+        record.flags & wqe_flag::SIGNAL != 0 || !held.is_nothing()
     }
 
     /// Retires up to `count` good sends. It stops after the first that the caller must see, and
@@ -113,11 +115,15 @@ impl<T: Held> InOrder<T> {
     #[inline(always)]
     pub fn retire_sends_routinely(&mut self, index: u32) -> Option<((Record, T), bool)> {
         let count = index.wrapping_sub(self.index);
-        if index >= self.entries || !self.shadow.has(count) {
+        if index >= self.entries || count == 0 || !self.shadow.has(count) {
             return None;
         }
         // SAFETY: that many are outstanding, and those before the one found hold nothing.
         unsafe {
+            if self.is_reported(0) {
+                self.index += 1;
+                return Some((self.shadow.retire(0), count == 1));
+            }
             let age = self.first_to_report(count)?;
             self.index += age + 1;
             Some((self.shadow.retire(age), self.index == index))

@@ -176,6 +176,11 @@ impl Buffer {
     #[inline(always)]
     pub(super) fn note_received(&mut self, mut length: u32) -> bool {
         let mut segment = &mut **self.0;
+        if length <= segment.capacity && segment.next.is_none() {
+            segment.length = length;
+            return true;
+        }
+        std::hint::cold_path();
         loop {
             segment.length = length.min(segment.capacity);
             length -= segment.length;

@@ -103,6 +103,20 @@ fn a_full_mtu_datagram_lands_in_a_header_and_a_page_and_a_longer_one_is_refused(
 }
 
 #[test]
+fn the_ports_mtu_limits_a_datagram_and_an_endpoint() {
+    const MTU_1024: u8 = 3;
+    on_every_profile(|rig| {
+        rig.controls().report_mtu(MTU_1024);
+        assert_eq!(rig.pair().0.qp.endpoint().unwrap().mtu, Mtu::Bytes1024);
+        let (mut near, far, way) = (rig.datagram_end(), rig.datagram_end(), rig.address_handle());
+        let datagram = |length| Request::datagram(rig.space(length), &way, far.qp.number(), QKEY);
+        near.post(datagram(1024));
+        refused(near.qp.send.post(datagram(1025)), &["length is 1025", "limit is 1024"]);
+        assert_eq!(near.done().byte_len(), 1024);
+    });
+}
+
+#[test]
 fn a_datagram_too_long_for_its_buffer_leaves_the_qp_running() {
     on_every_profile(|rig| {
         let (mut near, mut far, way) =

@@ -221,6 +221,11 @@ impl Controls<'_> {
         self.change_sysfs(|device| device.kernel.driver.abi_version = version);
     }
 
+    /// Makes queries report the port's MTU by this code, as on a link with small frames.
+    pub fn report_mtu(&self, code: u8) {
+        self.change_sysfs(|device| device.nic.port.active_mtu = code);
+    }
+
     /// Takes the port down or up, with an event. While it is down every packet is lost.
     pub fn set_port_up(&self, up: bool) {
         self.change_sysfs(|device| {

@@ -91,7 +91,7 @@ impl Session<'_> {
             pkey_tbl_len: 1,
             state,
             max_mtu: MTU_4096,
-            active_mtu: MTU_4096,
+            active_mtu: self.nic.port.active_mtu,
             max_vl_num: VIRTUAL_LANES,
             active_width: WIDTH_4X,
             active_speed: SPEED_25_GBIT,

@@ -1,11 +1,14 @@
 //! The NIC's way onto the link.
 
 use crate::link::{Destination, Transmitter};
+use crate::model::MTU_4096;
 use crate::transport::Wire;
 use crate::wire::Headers;
 
 pub struct Port {
     pub is_up: bool,
+    /// The code of the MTU that a query reports.
+    pub active_mtu: u8,
     /// How many packets pass before one is dropped on purpose.
     pub drop_after: Option<u64>,
     pub packets_sent: u64,
@@ -16,7 +19,14 @@ pub struct Port {
 
 impl Port {
     pub fn new(transmitter: Transmitter) -> Self {
-        Self { is_up: true, drop_after: None, packets_sent: 0, was_full: false, transmitter }
+        Self {
+            is_up: true,
+            active_mtu: MTU_4096,
+            drop_after: None,
+            packets_sent: 0,
+            was_full: false,
+            transmitter,
+        }
     }
 
     /// Sends a packet whose `length` bytes of payload `fill` writes, unless there is no room now.

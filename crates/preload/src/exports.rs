@@ -22,8 +22,17 @@ pub extern "C" fn bnxt_re_software_doorbell(register: usize, value: u64) {
 /// Whether a benchmark has hidden [`bnxt_re_software_doorbell`] behind a null symbol. Doorbells are
 /// then stores to plain memory, for either provider, and the adapter never sees them.
 pub fn doorbells_are_plain() -> bool {
+    !is_defined(DOORBELL_SYMBOL)
+}
+
+/// Whether a test wants even those plain stores trapped.
+pub fn traps_all_doorbells() -> bool {
+    is_defined(c"bnxt_re_software_trap_all")
+}
+
+fn is_defined(symbol: &CStr) -> bool {
     // SAFETY: the name is a C string.
-    unsafe { libc::dlsym(libc::RTLD_DEFAULT, DOORBELL_SYMBOL.as_ptr()) }.is_null()
+    !unsafe { libc::dlsym(libc::RTLD_DEFAULT, symbol.as_ptr()) }.is_null()
 }
 
 /// For such a benchmark: writes the CQEs for a QP's next `count` sends or receives, if it can.

@@ -7,7 +7,7 @@ pub mod harness;
 pub mod rust;
 
 use bnxt_re_sim::Profile;
-use harness::{Outcome, Running, Sandbox, Setup};
+use harness::{Outcome, Sandbox, Setup};
 
 pub const PROFILES: [Profile; 2] = [Profile::P5, Profile::P7];
 
@@ -33,8 +33,6 @@ impl CSide {
     }
 
     pub fn run(&self, setup: Setup, line: &str) -> Outcome {
-        let mut command = self.0.command(setup, line);
-        command.env("LD_PRELOAD", self.0.path("libplain_doorbells.so"));
-        Running::start(&mut command).finish()
+        self.0.run_with_library("plain_doorbells", setup, line)
     }
 }

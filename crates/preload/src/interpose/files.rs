@@ -7,7 +7,7 @@ use std::{io, mem, slice};
 use bnxt_re::abi;
 
 use crate::descriptors::{self, Node};
-use crate::exports::doorbells_are_plain;
+use crate::exports::{doorbells_are_plain, traps_all_doorbells};
 use crate::glue::{Hidden, errno, interpose, set_errno, to_c};
 use crate::process::Process;
 
@@ -50,8 +50,8 @@ fn map(
     }
     let mapping = node.file.map(offset as u64, length, protection & libc::PROT_WRITE != 0)?;
     // Stock maps its doorbells write-only. Our provider never does, and needs no trap.
-    if protection == libc::PROT_WRITE
-        && !doorbells_are_plain()
+    let is_trapped = protection == libc::PROT_WRITE && !doorbells_are_plain();
+    if (is_trapped || traps_all_doorbells())
         && Process::start()?.adapter.is_doorbell(mapping.as_ptr().addr())
     {
         #[cfg(target_arch = "x86_64")]

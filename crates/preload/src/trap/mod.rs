@@ -12,7 +12,6 @@ use std::io;
 use libc::{siginfo_t, ucontext_t};
 use parking_lot::RwLock;
 
-use crate::exports::bnxt_re_software_doorbell;
 use crate::glue::set_errno;
 use crate::process::{PerProcess, Process};
 
@@ -82,9 +81,16 @@ unsafe fn ring(info: &siginfo_t, context: &mut ucontext_t) -> bool {
         // SAFETY: the thread's own stack is free below the red zone, and signals are blocked.
         unsafe { ring_on_stack((interrupted - RED_ZONE) & !(STACK_ALIGNMENT - 1), address, value) };
     } else {
-        bnxt_re_software_doorbell(address, value);
+        tell_adapter(address, value);
     }
     true
+}
+
+/// Not through the exported symbol, which a test may have hidden.
+extern "C" fn tell_adapter(register: usize, value: u64) {
+    if let Some(process) = Process::running() {
+        process.doorbell.ring(register, value);
+    }
 }
 
 /// A program's alternate signal stack may be far too small for the adapter.
@@ -95,7 +101,7 @@ unsafe fn ring_on_stack(stack: usize, register: usize, value: u64) {
             "xchg rsp, r12",
             "call {ring}",
             "mov rsp, r12",
-            ring = in(reg) bnxt_re_software_doorbell as extern "C" fn(usize, u64),
+            ring = in(reg) tell_adapter as extern "C" fn(usize, u64),
             inout("r12") stack => _,
             in("rdi") register,
             in("rsi") value,

@@ -123,6 +123,13 @@ impl Sandbox {
         self.start(setup, line).finish().success()
     }
 
+    /// Runs `line` with an imported C library preloaded before the shim.
+    pub fn run_with_library(&self, name: &str, setup: Setup, line: &str) -> Outcome {
+        let mut command = self.command(setup, line);
+        command.env("LD_PRELOAD", self.path(&format!("lib{name}.so")));
+        Running::start(&mut command).finish()
+    }
+
     /// Runs `line` as a server and as its client, which meet by TCP. Gives both outputs.
     pub fn run_pair(&self, setup: Setup, line: &str) -> [String; 2] {
         self.run_between([setup; 2], [line; 2])

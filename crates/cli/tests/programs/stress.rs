@@ -18,6 +18,15 @@ fn threads_that_post_poll_resize_reset_and_destroy_lose_no_request() {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
+fn threads_lose_no_request_with_doorbell_stores_as_on_hardware() {
+    let sandbox = Sandbox::with_c_program("stress");
+    for chip in CHIPS {
+        sandbox.run_trapped(Provider::Ours.on(chip), "./stress");
+    }
+}
+
+#[test]
 fn a_peer_killed_in_mid_transfer_gives_every_request_back_in_order() {
     let sandbox = Sandbox::with_c_program("killed_midway");
     sandbox.run(Provider::Ours.on("p7"), "./killed_midway");

@@ -9,6 +9,8 @@ use std::fmt::Debug;
 
 use crate::harness::{CHIPS, Provider, Sandbox, Setup, is_full_run};
 
+type Run = fn(&Sandbox, Setup, &str) -> String;
+
 /// A WQE or a PSN entry.
 #[derive(Debug, PartialEq)]
 struct Entry {
@@ -31,18 +33,11 @@ fn bytes(hex: &str) -> Vec<u8> {
 }
 
 impl Record {
-    fn of(setup: Setup, seed: u32, preloaded: Option<&str>) -> Self {
+    fn of(setup: Setup, seed: u32, run: Run) -> Self {
         // A fresh fabric hands out the same QP numbers.
         let sandbox = Sandbox::with_c_program("differential");
         let mut record = Self::default();
-        let line = format!("./differential {seed}");
-        let output = match preloaded {
-            Some(library) => {
-                sandbox.import_c_library(library);
-                sandbox.run_with_library(library, setup, &line).success()
-            }
-            None => sandbox.run(setup, &line),
-        };
+        let output = run(&sandbox, setup, &format!("./differential {seed}"));
         output.lines().for_each(|line| record.add(line));
         record
     }
@@ -81,22 +76,21 @@ fn assert_same<T: Debug + PartialEq>(what: &str, stock: &[T], ours: &[T]) {
 
 #[test]
 fn stock_and_our_provider_ask_the_same_of_kernel_and_nic() {
-    compare(None);
+    compare(Sandbox::run);
 }
 
-/// Elsewhere the adapter's callback sends every doorbell the slow way.
 #[test]
-fn they_do_so_too_when_our_doorbells_are_stores_as_on_hardware() {
-    compare(Some("trapped_doorbells"));
+fn our_doorbell_stores_match_stocks_as_on_hardware() {
+    compare(Sandbox::run_trapped);
 }
 
-fn compare(preloaded_for_ours: Option<&str>) {
+fn compare(run_ours: Run) {
     let seeds = if is_full_run() { 1..=10 } else { 1..=1 };
     let chips = CHIPS.into_iter().filter(|chip| Provider::Stock65.on(chip).is_possible());
     for (chip, seed) in chips.flat_map(|chip| seeds.clone().map(move |seed| (chip, seed))) {
         println!("{chip}, seed {seed}");
-        let mut stock = Record::of(Provider::Stock65.on(chip), seed, None);
-        let mut ours = Record::of(Provider::OursOn65.on(chip), seed, preloaded_for_ours);
+        let mut stock = Record::of(Provider::Stock65.on(chip), seed, Sandbox::run);
+        let mut ours = Record::of(Provider::OursOn65.on(chip), seed, run_ours);
         assert_eq!(ours.has_pushes(), chip == "p5");
         differences::allow(chip, &mut stock, &mut ours);
         assert_same("send WQEs", &stock.sends, &ours.sends);

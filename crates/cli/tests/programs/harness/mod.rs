@@ -130,6 +130,14 @@ impl Sandbox {
         Running::start(&mut command).finish()
     }
 
+    /// As [`run`](Self::run), where our provider has no callback and the shim traps its stores. It
+    /// then posts, and finds a CQ empty, as it does on hardware.
+    #[cfg(target_arch = "x86_64")]
+    pub fn run_trapped(&self, setup: Setup, line: &str) -> String {
+        self.import_c_library("trapped_doorbells");
+        self.run_with_library("trapped_doorbells", setup, line).success()
+    }
+
     /// Runs `line` as a server and as its client, which meet by TCP. Gives both outputs.
     pub fn run_pair(&self, setup: Setup, line: &str) -> [String; 2] {
         self.run_between([setup; 2], [line; 2])

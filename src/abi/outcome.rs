@@ -3,12 +3,11 @@
 use std::fmt;
 
 /// What a completed request was.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[repr(u8)]
 pub enum Opcode {
     /// A send of any kind.
-    #[default]
     Send = 0,
     /// An RDMA write.
     Write = 1,

@@ -5,6 +5,7 @@
 //! positions outside `retired..posted`. One poster and one poller share it without a lock.
 #![expect(unsafe_code, reason = "a single-producer, single-consumer ring")]
 
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -30,7 +31,7 @@ impl<T: Send + 'static> Held for Option<T> {
     }
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Record {
     pub id: u64,
@@ -41,6 +42,21 @@ pub struct Record {
     /// The WQE's flags, as the caller asked for them.
     pub flags: u8,
 }
+
+impl Default for Record {
+    fn default() -> Self {
+        Self { id: 0, length: 0, start: 0, opcode: Opcode::Send, flags: 0 }
+    }
+}
+
+// What `words` relies on.
+const _: () = assert!(
+    size_of::<Record>() == 16
+        && offset_of!(Record, length) == 8
+        && offset_of!(Record, start) == 12
+        && offset_of!(Record, opcode) == 14
+        && offset_of!(Record, flags) == 15
+);
 
 impl Record {
     /// The same bytes, for two stores in place of five.

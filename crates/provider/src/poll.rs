@@ -190,3 +190,35 @@ unsafe extern "C" fn poll_rest(
     state.lookout.follow(&polling.poller);
     outcome
 }
+
+#[cfg(test)]
+mod tests {
+    use bnxt_re::Opcode;
+
+    use super::*;
+
+    #[test]
+    fn each_field_lands_in_its_place() {
+        let retired = Retired {
+            id: 1,
+            held: (),
+            status: Status::Flushed,
+            opcode: Opcode::Receive,
+            vendor_status: 2,
+            signaled: true,
+            length: 3,
+            qp_number: 4,
+            extras: Extras::GRH | Extras::INVALIDATED,
+            immediate_or_key: 6,
+            source_qp: 7,
+            ip_version: 8,
+        };
+        let mut wc = MaybeUninit::uninit();
+        deliver(&mut wc, &retired);
+        // SAFETY: it has just been written.
+        let wc = unsafe { wc.assume_init() };
+        assert_eq!((wc.wr_id, wc.status, wc.opcode, wc.vendor_err), (1, 5, 128, 2));
+        assert_eq!((wc.byte_len, wc.qp_num, wc.imm_data, wc.src_qp, wc.wc_flags), (3, 4, 6, 7, 9));
+        assert_eq!((wc.pkey_index, wc.slid, wc.sl, wc.dlid_path_bits), (0, 0, 8, 0));
+    }
+}

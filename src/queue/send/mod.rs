@@ -126,7 +126,7 @@ pub struct SendRing<T> {
     shape: Shape,
     table: *mut u64,
     msn_mask: u32,
-    /// The longest message that is one packet.
+    /// The longest message that is one packet. It is a power of two once the queue is open.
     mtu: u32,
     max_message: u32,
     limits: PayloadLimits,

@@ -162,18 +162,13 @@ pub enum Receives<T> {
 }
 
 impl<T: Held> Receives<T> {
-    /// Retires the receive with this tag, if there is such a one.
-    #[inline(always)]
-    pub fn take(&mut self, tag: u32) -> Option<(u64, T)> {
-        match self {
-            Self::Own(queue) => queue.retire_receive(tag),
-            Self::Shared(ring) => ring.lock().retire(tag),
-        }
-    }
-
-    /// The same, with all that the CQE says.
+    /// Retires the receive that a CQE names, if there is such a one.
     pub fn retire(&mut self, cqe: &Cqe, qp_number: u32) -> Option<Retired<T>> {
-        Some(Retired::received(self.take(cqe.tag())?, qp_number, cqe))
+        let request = match self {
+            Self::Own(queue) => queue.retire_receive(cqe.tag()),
+            Self::Shared(ring) => ring.lock().retire(cqe.tag()),
+        };
+        Some(Retired::received(request?, qp_number, cqe))
     }
 }
 

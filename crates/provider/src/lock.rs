@@ -32,8 +32,11 @@ impl<T> QueueLock<T> {
     /// As for [`lock`](Self::lock).
     #[inline(always)]
     pub unsafe fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
-        // SAFETY: passed on to the caller.
-        if self.single_threaded { Some(unsafe { self.resume() }) } else { self.lock.try_lock() }
+        match self.single_threaded {
+            // SAFETY: passed on to the caller.
+            true => Some(unsafe { self.lock.assume_locked() }),
+            false => self.lock.try_lock(),
+        }
     }
 
     /// Takes up a guard that an earlier verb forgot. Dropping it unlocks.

@@ -11,9 +11,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 /// The size of a page.
 pub fn page_size() -> usize {
-    // SAFETY: sysconf takes no pointer.
-    static SIZE: LazyLock<usize> =
-        LazyLock::new(|| unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize);
+    static SIZE: LazyLock<usize> = LazyLock::new(bnxt_re::kernel::linux::page_size);
     *SIZE
 }
 

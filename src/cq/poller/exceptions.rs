@@ -11,13 +11,13 @@ use crate::queue::owner::Evidence;
 use crate::queue::shadow::Held;
 
 /// What one look at a CQE gave.
-struct Step<T> {
+struct Decoded<T> {
     retired: Option<Retired<T>>,
     /// The CQE has no more to give.
     spent: bool,
 }
 
-impl<T> Step<T> {
+impl<T> Decoded<T> {
     fn last(retired: Option<Retired<T>>) -> Self {
         Self { retired, spent: true }
     }
@@ -83,7 +83,7 @@ impl<T: Held> Poller<T> {
         if self.owner(handle).is_none() && self.read_mail() {
             return Ok(None);
         }
-        let Step { retired, spent } = self.decode(cqe, handle)?;
+        let Decoded { retired, spent } = self.decode(cqe, handle)?;
         if spent {
             self.step_over();
         }
@@ -97,17 +97,17 @@ impl<T: Held> Poller<T> {
         }
     }
 
-    fn decode(&mut self, cqe: &Cqe, handle: Handle) -> Result<Step<T>> {
+    fn decode(&mut self, cqe: &Cqe, handle: Handle) -> Result<Decoded<T>> {
         let unknown = || bad_cqe(cqe, format_args!("its handle {:#x} is of no QP here", handle.0));
         match cqe.cqe_type() {
             cqe_type::CUT_OFF => Err(bad_cqe(cqe, format_args!("no resize is under way"))),
             cqe_type::SEND => {
                 let link = self.sends.find(handle.send_seat(), handle).ok_or_else(unknown)?;
-                let step = decode_send(link, cqe);
+                let decoded = decode_send(link, cqe);
                 if cqe.status() != 0 {
                     self.stop(handle, Evidence::Failure);
                 }
-                step
+                decoded
             }
             cqe_type::RECEIVE_RC..=cqe_type::RECEIVE_RAW => {
                 self.decode_receive(cqe, handle).unwrap_or_else(|| Err(unknown()))
@@ -119,10 +119,10 @@ impl<T: Held> Poller<T> {
         }
     }
 
-    fn decode_receive(&mut self, cqe: &Cqe, handle: Handle) -> Option<Result<Step<T>>> {
+    fn decode_receive(&mut self, cqe: &Cqe, handle: Handle) -> Option<Result<Decoded<T>>> {
         let link = self.receives.find(handle.recv_seat(), handle)?;
         if link.flushing {
-            return Some(Ok(Step::last(None)));
+            return Some(Ok(Decoded::last(None)));
         }
         let (retired, qp) = (link.queue.retire(cqe, link.qp_number), link.qp_number);
         let status = cqe.status();
@@ -134,15 +134,15 @@ impl<T: Held> Poller<T> {
             None => {
                 Err(bad_cqe(cqe, format_args!("QP {qp} awaits no receive with tag {}", cqe.tag())))
             }
-            Some(retired) if status == 0 => Ok(Step::last(Some(retired))),
+            Some(retired) if status == 0 => Ok(Decoded::last(Some(retired))),
             Some(retired) => {
-                Ok(Step::last(Some(retired.failed(Status::of_receive(status), status))))
+                Ok(Decoded::last(Some(retired.failed(Status::of_receive(status), status))))
             }
         })
     }
 
     /// The sends before a terminal CQE's index have succeeded. The rest are left to the flush.
-    fn decode_terminal(&mut self, cqe: &Cqe, handle: Handle) -> Option<Result<Step<T>>> {
+    fn decode_terminal(&mut self, cqe: &Cqe, handle: Handle) -> Option<Result<Decoded<T>>> {
         self.owner(handle)?;
         if let Some(link) = self.sends.find(handle.send_seat(), handle)
             && !(link.flushing || link.failed)
@@ -151,16 +151,16 @@ impl<T: Held> Poller<T> {
         {
             // SAFETY: `before` has seen that many outstanding.
             let (retired, _) = unsafe { link.queue.retire_sends(count, link.qp_number) };
-            return Some(Ok(Step { retired, spent: false }));
+            return Some(Ok(Decoded { retired, spent: false }));
         }
         self.stop(handle, Evidence::Terminal);
-        Some(Ok(Step::last(None)))
+        Some(Ok(Decoded::last(None)))
     }
 }
 
-fn decode_send<T: Held>(link: &mut SendLink<T>, cqe: &Cqe) -> Result<Step<T>> {
+fn decode_send<T: Held>(link: &mut SendLink<T>, cqe: &Cqe) -> Result<Decoded<T>> {
     if link.flushing {
-        return Ok(Step::last(None));
+        return Ok(Decoded::last(None));
     }
     let (status, qp) = (cqe.status(), link.qp_number);
     let count = match status {
@@ -178,9 +178,9 @@ fn decode_send<T: Held>(link: &mut SendLink<T>, cqe: &Cqe) -> Result<Step<T>> {
     if good == 0 {
         link.failed = true;
         let failed = link.queue.retire_oldest(qp);
-        return Ok(Step::last(failed.map(|it| it.failed(Status::of_send(status), status))));
+        return Ok(Decoded::last(failed.map(|it| it.failed(Status::of_send(status), status))));
     }
     // SAFETY: at least `count` are outstanding.
     let (retired, left) = unsafe { link.queue.retire_sends(good, qp) };
-    Ok(Step { retired, spent: left == 0 && status == 0 })
+    Ok(Decoded { retired, spent: left == 0 && status == 0 })
 }

@@ -212,7 +212,7 @@ impl Sending {
 
 /// A QP's receive queue and an SRQ have the same methods.
 macro_rules! receive_posters {
-    ($($ring:ident),*) => {$(
+    ($($ring:ident: $verb:literal),*) => {$(
         impl Poster for $ring<()> {
             type Request = ibv_recv_wr;
 
@@ -235,7 +235,7 @@ macro_rules! receive_posters {
                 // SAFETY: the request is whole.
                 unsafe {
                     let (start, count) = ((*wr).sg_list, (*wr).num_sge as usize);
-                    let sges = sge_list("post_recv", start, count, self.max_sges())?;
+                    let sges = sge_list($verb, start, count, self.max_sges())?;
                     Ok($ring::stage(self, (*wr).wr_id, sges, ())?)
                 }
             }
@@ -253,7 +253,7 @@ macro_rules! receive_posters {
     )*};
 }
 
-receive_posters!(RecvRing, SharedRecvRing);
+receive_posters!(RecvRing: "post_recv", SharedRecvRing: "post_srq_recv");
 
 /// Posts a lone request of a common shape. All else is left to a call at the very end, which
 /// spares this from keeping anything on the stack.

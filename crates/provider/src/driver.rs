@@ -19,7 +19,7 @@ use crate::context::{Context, State};
 use crate::libibverbs::Libibverbs;
 use crate::objects::{Qp, Srq};
 use crate::report::{explain, pointer, status, warn};
-use crate::{cq, cq_ex, domain, flow, memory, poll, post, qp, qp_attr, query, srq};
+use crate::{address, cq, cq_ex, domain, flow, memory, poll, post, qp, qp_attr, query, srq};
 
 static LIBIBVERBS: OnceLock<Libibverbs> = OnceLock::new();
 
@@ -151,7 +151,8 @@ fn operation(name: &str) -> Function {
     by_name! {
         self::{free_context, async_event}
         query::{query_device_ex, query_port}
-        domain::{alloc_pd, alloc_parent_domain, dealloc_pd, alloc_td, dealloc_td, create_ah, destroy_ah}
+        domain::{alloc_pd, alloc_parent_domain, dealloc_pd, alloc_td, dealloc_td}
+        address::{create_ah, destroy_ah}
         memory::{reg_mr, reg_dmabuf_mr, dereg_mr}
         cq::{create_cq, req_notify_cq, resize_cq, destroy_cq}
         poll::{poll_cq}

@@ -18,6 +18,7 @@ macro_rules! copy_fields {
     };
 }
 
+mod address;
 mod allocator;
 mod builder;
 mod c;

@@ -5,9 +5,9 @@ use bnxt_re::abi::uverbs::ExModifyQp;
 use bnxt_re::{Error, QpState};
 use libc::c_int;
 
+use crate::address::{ah_attr, destination};
 use crate::c::{ibv_qp, ibv_qp_attr, ibv_qp_init_attr, ibv_qp_rate_limit_attr};
 use crate::context::Context;
-use crate::domain::{ah_attr, destination};
 use crate::objects::{Qp, verbs_qp};
 use crate::qp::{cap, with_pollers};
 use crate::report::status;

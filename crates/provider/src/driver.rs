@@ -19,6 +19,7 @@ use crate::context::{Context, State};
 use crate::libibverbs::Libibverbs;
 use crate::objects::{Qp, Srq};
 use crate::report::{explain, pointer, status, warn};
+use crate::warnings::Warnings;
 use crate::{address, cq, cq_ex, domain, flow, memory, poll, post, qp, qp_attr, query, srq};
 
 static LIBIBVERBS: OnceLock<Libibverbs> = OnceLock::new();
@@ -29,6 +30,8 @@ static ON_LOAD: extern "C" fn() = on_load;
 
 extern "C" fn on_load() {
     status(|| {
+        // This object has its own copy of `tracing`, so no other subscriber is displaced.
+        _ = tracing::subscriber::set_global_default(Warnings(explain));
         match Libibverbs::find() {
             None => explain(format_args!("libibverbs is not loaded, so there is nothing to serve")),
             Some(Err(why)) => warn(format_args!("{DECLINING}: {why}")),

@@ -40,3 +40,4 @@ mod qp_attr;
 mod query;
 mod report;
 mod srq;
+mod warnings;

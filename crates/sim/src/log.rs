@@ -99,16 +99,14 @@ impl Log {
 
     #[cold]
     pub fn report(&mut self, kind: ViolationKind, message: Arguments) {
-        let count = &mut self.counts[kind as usize];
-        if *count == KEPT_PER_KIND {
-            return;
-        }
-        *count += 1;
-        let message = message.to_string();
         if self.to_stderr {
-            print(format_args!("{message}"));
+            print(message);
         }
-        self.violations.push(Violation { kind, message });
+        let count = &mut self.counts[kind as usize];
+        if *count < KEPT_PER_KIND {
+            *count += 1;
+            self.violations.push(Violation { kind, message: message.to_string() });
+        }
     }
 
     pub fn trace(&mut self, describe: impl FnOnce() -> Traced) {

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use crate::abi::rdma_cm::{ConnParam, Event, event};
-use crate::error::{Error, Result};
+use crate::error::{Error, Refused, Result};
 use crate::kernel::events::Deadline;
 use crate::kernel::rdma_cm::CmId;
 use crate::{Context, QpAttributes, QpState, QueuePair, Rc};
@@ -98,7 +98,12 @@ impl Connection {
     }
 
     /// Disconnects, and moves the connection's `qp` to the error state, which flushes its requests.
-    pub fn disconnect(self, qp: &QueuePair<Rc>) -> Result<()> {
+    #[expect(clippy::result_large_err, reason = "the error is the connection itself")]
+    pub fn disconnect(self, qp: &QueuePair<Rc>) -> Result<(), Refused<Self>> {
+        self.end(qp).map_err(|error| Refused::new(error, self))
+    }
+
+    fn end(&self, qp: &QueuePair<Rc>) -> Result<()> {
         const VERB: &str = "disconnect";
         if qp.number() != self.qp_number {
             let reason = format!("the connection is of QP {}, not {}", self.qp_number, qp.number());

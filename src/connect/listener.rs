@@ -93,7 +93,8 @@ impl ConnectRequest {
     /// Moves `qp` from INIT to RTS, connected to the peer, and waits for the peer to confirm.
     ///
     /// Post the receives for the peer's first messages before. The peer gets `private_data`, of up
-    /// to 196 bytes. After a failure the QP may need a [reset](QueuePair::reset).
+    /// to 196 bytes. After any failure the peer is refused or disconnected, and the QP may need a
+    /// [reset](QueuePair::reset).
     pub fn accept(
         self,
         qp: &mut QueuePair<Rc>,
@@ -112,6 +113,7 @@ impl ConnectRequest {
     }
 
     /// Refuses. The peer gets `private_data`, of up to 148 bytes, in its [`Error::Rejected`].
+    /// If this fails, the peer is refused without it.
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
         const VERB: &str = "reject";
         let param = carrying(VERB, private_data, REJECT_DATA)?;

@@ -146,8 +146,10 @@ fn misuse_is_named() {
         client.connect(address).unwrap_err().to_string(),
         "connect: the QP is in RTS, but must be in INIT"
     );
-    let error = calling.disconnect(&server.qp).unwrap_err().to_string();
-    assert!(error.starts_with("disconnect: the connection is of QP"), "{error}");
+    let refused = calling.disconnect(&server.qp).unwrap_err();
+    assert!(refused.to_string().starts_with("disconnect: the connection is of QP"), "{refused}");
+    assert_eq!(client.qp.query().unwrap().state, bnxt_re::QpState::ReadyToSend);
+    refused.value.disconnect(&client.qp).unwrap();
 }
 
 #[test]

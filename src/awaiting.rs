@@ -14,7 +14,10 @@ use tokio::task::coop::consume_budget;
 use crate::connect::Handshake;
 use crate::error::{Error, Result};
 use crate::kernel::events::Deadline;
-use crate::{Completion, CompletionQueue, ConnectRequest, Connection, Listener, QueuePair, Rc};
+use crate::{
+    AsyncEvent, AsyncEvents, Completion, CompletionQueue, ConnectRequest, Connection, Listener,
+    QueuePair, Rc,
+};
 
 /// Sleeps until a read may succeed. The runtime watches the descriptor only meanwhile.
 async fn readable(verb: &'static str, file: BorrowedFd<'_>) -> Result<()> {
@@ -54,6 +57,19 @@ impl CompletionQueue {
                 self.arm();
                 armed = true;
             }
+        }
+    }
+}
+
+impl AsyncEvents {
+    /// Awaits the next event. If this is cancelled, the event stays. One task at a time may wait.
+    pub async fn next_async(&self) -> Result<AsyncEvent> {
+        consume_budget().await;
+        loop {
+            if let Some(event) = self.next(Duration::ZERO)? {
+                return Ok(event);
+            }
+            readable("get_async_event", self.as_fd()).await?;
         }
     }
 }

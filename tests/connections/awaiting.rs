@@ -106,3 +106,14 @@ async fn a_cq_without_a_channel_cannot_be_awaited() {
     let error = open().create_cq(1).unwrap().wait_async().await.unwrap_err();
     assert_eq!(error.to_string(), "wait_async: the CQ was not made on a completion channel");
 }
+
+#[tokio::test]
+async fn an_async_event_wakes_its_task_and_outlasts_a_cancelled_wait() {
+    let adapter = Adapter::new(Profile::P7);
+    let context = adapter.open().unwrap();
+    let events = context.async_events();
+    cancel(events.next_async()).await;
+    let unplug = async { adapter.controls().set_port_up(false) };
+    let (event, ()) = tokio::join!(biased; timeout(PATIENCE, events.next_async()), unplug);
+    assert_eq!(event.unwrap().unwrap(), bnxt_re::AsyncEvent::PortError);
+}

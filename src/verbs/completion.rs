@@ -11,7 +11,7 @@ use crate::cq::retired::{Extras, Retired};
 pub struct Completion(Retired<Loan>);
 
 /// Where a datagram came from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Sender {
     /// The sender's GID.

@@ -168,3 +168,9 @@ impl AsFd for AsyncEvents {
         self.file.as_fd()
     }
 }
+
+impl std::fmt::Debug for AsyncEvents {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("AsyncEvents").field(&self.as_fd()).finish()
+    }
+}

@@ -64,6 +64,12 @@ pub struct Request<K, D> {
     transport: PhantomData<K>,
 }
 
+impl<K, D> std::fmt::Debug for Request<K, D> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Request").field(&self.head.id).field(&self.head.operation.opcode).finish()
+    }
+}
+
 impl<K, D> Request<K, D> {
     #[inline(always)]
     fn new(operation: Operation, data: D) -> Self {

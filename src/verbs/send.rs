@@ -172,3 +172,9 @@ impl<K> std::fmt::Debug for SendQueue<K> {
         f.debug_tuple("SendQueue").field(&self.qp.number).finish()
     }
 }
+
+impl<K> std::fmt::Debug for Batch<'_, K> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Batch").field(&self.queue).finish()
+    }
+}

@@ -21,8 +21,8 @@ use crate::survey::{Adapter, Findings, Machine, Survey, Verdict, print_json};
 
 /// Run every verb in loopback, check the data and print a report
 ///
-/// It needs no peer: each adapter talks to its own address. If you have the hardware, please send
-/// us the report.
+/// It needs no peer: each adapter talks to its own address. If you have the hardware, please open
+/// an issue with the report.
 #[derive(clap::Args)]
 #[command(
     after_help = "Exit status: 0 if all passed, 1 if a check failed, none could run or an adapter \

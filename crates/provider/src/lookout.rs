@@ -46,6 +46,8 @@ impl Lookout {
         let place = self.place.load(Ordering::Acquire);
         // SAFETY: a CQ's rings stay mapped as long as it exists.
         if unsafe { Place(place).is_filled() } {
+            // Most polls find nothing.
+            std::hint::cold_path();
             return Sight::Cqe;
         }
         // If the place has changed meanwhile, the ring may have been left in a resize.

@@ -52,7 +52,7 @@ impl<T: Held> SendRing<T> {
         // SAFETY: any WQE fits, and `admit` has taken credit.
         unsafe {
             self.build(wqe.as_mut_ptr(), with_signal, measured, payload);
-            self.enter(self.shape, self.cursor, *head, measured, held);
+            self.enter(self.shape, self.cursor.index(), *head, measured, held);
         }
         self.place(&wqe[..measured.slots as usize]);
         Ok(())

@@ -276,7 +276,7 @@ impl<T: Held> SendRing<T> {
         // SAFETY: there is credit, and the ring holds the shadow's depth of the largest WQEs.
         unsafe {
             self.build(self.ring.add(shape.slot(cursor.index()) as usize), head, measured, payload);
-            self.enter(shape, cursor, head, measured, held);
+            self.enter(shape, cursor.index(), head, measured, held);
         }
         self.cursor.doorbell = cursor.doorbell + u64::from(stride);
         Ok(())
@@ -345,15 +345,15 @@ impl<T: Held> SendRing<T> {
         }
     }
 
-    /// Enters the WQE that starts `at` in the shadow queue and the table. There must be credit.
+    /// Enters the WQE that starts at `index` in the shadow queue and the table. There must be credit.
     #[inline(always)]
-    unsafe fn enter(&mut self, shape: Shape, at: Cursor, head: Head, measured: Measured, held: T) {
+    unsafe fn enter(&mut self, shape: Shape, index: u32, head: Head, measured: Measured, held: T) {
         let Measured { length, packets, .. } = measured;
         let Head { id, operation: Operation { wqe_type, opcode, .. }, flags } = head;
-        let (index, sequence) = (at.index(), self.shadow.position());
+        let sequence = self.shadow.position();
         // SAFETY: there is credit, and the index or the mask keeps an entry inside the table.
         unsafe {
-            let (psns, slot) = (Psns::new(at.psn, packets), shape.slot(index));
+            let (psns, slot) = (Psns::new(self.cursor.psn, packets), shape.slot(index));
             if shape.contains(Shape::MSN) {
                 self.table.add((sequence & self.msn_mask) as usize).write(psns.msn_entry(slot));
             } else if shape.contains(Shape::LONG_PSN) {

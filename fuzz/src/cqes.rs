@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 
 use arbitrary::Arbitrary;
 use bnxt_re::{
-    Buffer, Completion, CompletionQueue, ProtectionDomain, QpAttributes, QpConfig, QpState,
-    QueuePair, Rc, Request, SharedRecvQueue,
+    Buffer, Completion, CompletionQueue, Endpoint, ProtectionDomain, QpAttributes, QpConfig,
+    QpState, QueuePair, Rc, Request, SharedRecvQueue,
 };
 use bnxt_re_sim::{Adapter, Side};
 use zerocopy::IntoBytes;
@@ -81,13 +81,10 @@ struct Rig {
     pd: ProtectionDomain,
     cqs: [CompletionQueue; 2],
     qps: [QueuePair<Rc>; 2],
+    /// Kept, since finding one reads the whole GID table.
+    endpoints: [Endpoint; 2],
     srq: SharedRecvQueue,
     ledger: Ledger,
-}
-
-fn connect(qp: &QueuePair<Rc>) {
-    let itself = qp.endpoint().unwrap();
-    qp.connect(&itself, &itself).unwrap();
 }
 
 impl Rig {
@@ -100,9 +97,10 @@ impl Rig {
         let config = || QpConfig::new(&cqs[0]).depths(QUEUE_DEPTH, QUEUE_DEPTH);
         let qps = [config().recv_cq(&cqs[1]), config().srq(&srq)];
         let qps = qps.map(|config| pd.create_qp(&config).unwrap());
-        qps.iter().for_each(connect);
+        let endpoints = qps.each_ref().map(|qp| qp.endpoint().unwrap());
+        qps.iter().zip(&endpoints).for_each(|(qp, itself)| qp.connect(itself, itself).unwrap());
         let ledger = Ledger::default();
-        Self { adapter, pd, cqs, qps, srq, ledger }
+        Self { adapter, pd, cqs, qps, endpoints, srq, ledger }
     }
 
     fn buffer(&self, id: u64) -> Buffer {
@@ -149,10 +147,11 @@ impl Rig {
     }
 
     fn reset(&mut self, qp: usize) {
+        let itself = &self.endpoints[qp];
         let ([first, second], qp) = (&mut self.cqs, &mut self.qps[qp]);
         self.ledger.settle_all(qp.reset([first, second]).unwrap());
         qp.init().unwrap();
-        connect(qp);
+        qp.connect(itself, itself).unwrap();
     }
 }
 

@@ -90,13 +90,13 @@ impl SysfsDevice {
     }
 
     /// The entries in use, among the first `table_length`.
-    pub fn gids(&self, port: u8, table_length: u32) -> Vec<GidEntry> {
-        let entry = |index: u8| {
+    pub fn gids(&self, port: u8, table_length: u32) -> impl Iterator<Item = GidEntry> {
+        let entry = move |index: u8| {
             let read = |directory| self.attribute(&format!("ports/{port}/{directory}/{index}"));
             let gid = read("gids")?.parse().ok().filter(|gid: &Ipv6Addr| !gid.is_unspecified())?;
             let roce_v2 = read("gid_attrs/types")? == "RoCE v2";
             Some(GidEntry { index, gid, roce_v2, interface: read("gid_attrs/ndevs") })
         };
-        (0..=u8::MAX).take(table_length as usize).filter_map(entry).collect()
+        (0..=u8::MAX).take(table_length as usize).filter_map(entry)
     }
 }

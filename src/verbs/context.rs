@@ -84,6 +84,11 @@ impl Context {
 
     /// The entries of the port's GID table that are in use.
     pub fn gids(&self) -> Result<Vec<GidEntry>> {
+        Ok(self.read_gids()?.collect())
+    }
+
+    /// The same, one at a time: the whole table is hundreds of files.
+    pub(super) fn read_gids(&self) -> Result<impl Iterator<Item = GidEntry>> {
         let table_length = self.resources().uverbs.query_port(PORT)?.base.gid_tbl_len;
         Ok(self.0.sysfs.gids(PORT, table_length))
     }
@@ -91,7 +96,7 @@ impl Context {
     /// The RoCE v2 GID that most peers can reach: IPv4 before IPv6, and loopback and link-local
     /// addresses only if there is no other.
     pub fn routable_gid(&self) -> Result<GidEntry> {
-        let candidates = self.gids()?.into_iter().filter(|entry| entry.roce_v2);
+        let candidates = self.read_gids()?.filter(|entry| entry.roce_v2);
         candidates.min_by_key(|entry| reach(entry.gid)).ok_or_else(|| {
             Error::invalid(
                 "query_gid",

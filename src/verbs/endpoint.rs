@@ -129,8 +129,8 @@ impl QueuePair<Rc> {
             let reason = format!("`local` is of QP {}, not {}", local.qp_number, self.number());
             return Err(Error::invalid("connect", reason));
         }
-        let gids = self.pd().context().gids()?;
-        let source = gids.iter().find(|it| it.roce_v2 && it.gid == local.gid).ok_or_else(|| {
+        let mut gids = self.pd().context().read_gids()?;
+        let source = gids.find(|it| it.roce_v2 && it.gid == local.gid).ok_or_else(|| {
             Error::invalid("connect", format!("{} is no RoCE v2 GID of the port", local.gid))
         })?;
         let to_receive = QpAttributes::new()

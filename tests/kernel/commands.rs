@@ -39,7 +39,7 @@ fn the_port_is_active_ethernet() {
         let port = session.uverbs.query_port(PORT).unwrap().base;
         assert_eq!((port.state, port.link_layer), (PORT_ACTIVE, LINK_ETHERNET));
         assert!((1..=port.max_mtu).contains(&port.active_mtu));
-        assert!(session.device.gids(PORT, port.gid_tbl_len).contains(&session.gid));
+        assert!(session.device.gids(PORT, port.gid_tbl_len).any(|gid| gid == session.gid));
     });
 }
 

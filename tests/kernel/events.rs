@@ -74,7 +74,7 @@ fn a_new_address_raises_an_event_and_gets_a_gid() {
         loop {
             let event: AsyncEvent = session.async_events.next(deadline).unwrap().unwrap();
             assert_eq!((event.event_type, event.element), (event::GID_CHANGE, PORT.into()));
-            if session.device.gids(PORT, 8).iter().any(is_new) {
+            if session.device.gids(PORT, 8).any(|gid| is_new(&gid)) {
                 break;
             }
         }

@@ -46,7 +46,7 @@ pub fn device() -> SysfsDevice {
 
 /// A RoCE v2 GID for an address of this machine, an IPv4 one if there is any.
 pub fn own_gid(device: &SysfsDevice) -> GidEntry {
-    let gids = device.gids(PORT, 8).into_iter().filter(|it| it.roce_v2);
+    let gids = device.gids(PORT, 8).filter(|it| it.roce_v2);
     gids.min_by_key(|it| it.gid.to_ipv4_mapped().is_none()).unwrap()
 }
 

@@ -13,8 +13,8 @@ use sides::rust::Layer;
 use sides::{CSide, PROFILES};
 
 /// A figure is the best of this many medians, taken in turns, since noise only ever adds.
-const PASSES: usize = 41;
-const ROUNDS: usize = 101;
+const PASSES: usize = 21;
+const ROUNDS: usize = 1001;
 const PROVIDERS: [Provider; 2] = [Provider::Stock65, Provider::OursOn65];
 const SIDES: [&str; 5] = ["stock", "our C", "raw", "safe", "bare"];
 

@@ -75,7 +75,7 @@ impl Running {
         self.finish_within(PATIENCE)
     }
 
-    fn finish_within(mut self, limit: Duration) -> Outcome {
+    pub fn finish_within(mut self, limit: Duration) -> Outcome {
         if !becomes_true(limit, || self.has_ended()) {
             self.signal("KILL");
             self.description += " (killed for taking too long)";

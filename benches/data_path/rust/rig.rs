@@ -1,9 +1,6 @@
 //! QPs on one CQ of an adapter whose doorbells are plain memory.
 
-use bnxt_re::{
-    CompletionQueue, ProtectionDomain, QpAttributes, QpConfig, QpState, QueuePair, Rc, Route,
-    SharedRecvQueue,
-};
+use bnxt_re::{CompletionQueue, ProtectionDomain, QpConfig, QueuePair, Rc, SharedRecvQueue};
 use bnxt_re_sim::{Adapter, Profile};
 
 use super::{BATCH, MESSAGE_BYTES, Row, Work};
@@ -38,26 +35,12 @@ impl Rig {
         if let Row::Post(Work::SharedReceive) | Row::Poll(Work::SharedReceive) = row {
             config = config.srq(&srq);
         }
-        // `connect` would read the GID table for each QP, which takes long under callgrind.
-        let gid = context.routable_gid()?;
-        let state = |state| QpAttributes::new().state(state);
-        let to_receive = state(QpState::ReadyToReceive)
-            .route(&Route::new(gid.gid, gid.index))
-            .mtu(context.port()?.mtu)
-            .peer_qp(0)
-            .recv_psn(0)
-            .incoming_reads(1)
-            .rnr_timer(1);
-        let to_send = state(QpState::ReadyToSend)
-            .send_psn(0)
-            .outgoing_reads(1)
-            .timeout(0)
-            .retries(0)
-            .rnr_retries(0);
+        // Finding an endpoint reads the whole GID table, so all QPs start from one.
+        let mut itself = pd.create_qp::<Rc>(&config)?.endpoint()?;
         let connected = |_| {
             let qp = pd.create_qp(&config)?;
-            qp.modify(&to_receive)?;
-            qp.modify(&to_send).map(|()| qp)
+            itself.qp_number = qp.number();
+            qp.connect(&itself, &itself).map(|()| qp)
         };
         let qps = (0..count).map(connected).collect::<Result<_, _>>()?;
         // The poller learns of new QPs at its next poll.

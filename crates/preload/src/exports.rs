@@ -12,6 +12,11 @@ use crate::process::Process;
 /// The provider's way to ring a doorbell: see `DOORBELL_SYMBOL`.
 #[unsafe(no_mangle)]
 pub extern "C" fn bnxt_re_software_doorbell(register: usize, value: u64) {
+    tell_adapter(register, value);
+}
+
+/// The same, under a name that no test can hide.
+pub extern "C" fn tell_adapter(register: usize, value: u64) {
     match Process::running() {
         Some(process) if register == 0 => process.doorbell.idle(),
         Some(process) => process.doorbell.ring(register, value),

@@ -12,6 +12,7 @@ use std::io;
 use libc::{siginfo_t, ucontext_t};
 use parking_lot::RwLock;
 
+use crate::exports::tell_adapter;
 use crate::glue::set_errno;
 use crate::process::{PerProcess, Process};
 
@@ -84,13 +85,6 @@ unsafe fn ring(info: &siginfo_t, context: &mut ucontext_t) -> bool {
         tell_adapter(address, value);
     }
     true
-}
-
-/// Not through the exported symbol, which a test may have hidden.
-extern "C" fn tell_adapter(register: usize, value: u64) {
-    if let Some(process) = Process::running() {
-        process.doorbell.ring(register, value);
-    }
 }
 
 /// A program's alternate signal stack may be far too small for the adapter.

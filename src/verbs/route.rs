@@ -76,7 +76,8 @@ impl Context {
     /// the longest prefix in common.
     pub fn route_to(&self, destination: Ipv6Addr) -> Result<Route> {
         let is_ipv4 = |gid: Ipv6Addr| gid.to_ipv4_mapped().is_some();
-        let source = (self.gids()?.into_iter())
+        let source = self
+            .read_gids()?
             .filter(|entry| entry.roce_v2 && is_ipv4(entry.gid) == is_ipv4(destination))
             .min_by_key(|entry| entry.gid.to_bits() ^ destination.to_bits());
         source.map(|source| Route::new(destination, source.index)).ok_or_else(|| {

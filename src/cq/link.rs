@@ -120,6 +120,7 @@ impl<T: Held> InOrder<T> {
         }
         // SAFETY: that many are outstanding, and those before the one found hold nothing.
         unsafe {
+            // The commonest case, spared the search.
             if self.is_reported(0) {
                 self.index += 1;
                 return Some((self.shadow.retire(0), count == 1));

@@ -26,7 +26,7 @@ pub struct Doorbell {
     register: *mut u64,
     /// Out of 65,536, how often a ring takes the slow way. One test covers pacing and callback.
     detour_odds: *const u32,
-    /// Below 65,536. As a `u16` it is loaded wider than it was stored, which stalls the processor.
+    /// Only 16 bits count, but a `u16` is loaded wider than it was stored, which stalls.
     dice: u32,
     page: Arc<DoorbellPage>,
 }

@@ -58,7 +58,7 @@ test-arm64:
 # The C programs, with the provider and the adapter inside them, under valgrind.
 test-valgrind: deps
 	scripts/install-deps valgrind
-	$(CARGO) test --workspace --all-features --test programs valgrind -- --ignored
+	$(CARGO) test --workspace --all-features --test provider valgrind -- --ignored
 
 .PHONY: install uninstall deb test-install
 

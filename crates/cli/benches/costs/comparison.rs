@@ -7,8 +7,8 @@ mod sides;
 
 use std::fs;
 
+use bnxt_re_harness::Provider;
 use bnxt_re_sim::Profile;
-use sides::harness::Provider;
 use sides::rust::Layer;
 use sides::{CSide, PROFILES};
 

@@ -9,8 +9,8 @@ mod sides;
 use std::process::ExitCode;
 use std::{env, fs};
 
+use bnxt_re_harness::{Provider, Running};
 use bnxt_re_sim::Profile;
-use sides::harness::{Provider, Running};
 use sides::rust::{BATCH, Layer};
 use sides::{CSide, PROFILES};
 

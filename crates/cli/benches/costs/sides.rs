@@ -1,13 +1,10 @@
 //! What is measured: the C program on either provider, and the Rust rows.
 
-#[expect(dead_code, unused_imports, reason = "the tests use the rest")]
-#[path = "../../tests/programs/harness/mod.rs"]
-pub mod harness;
 #[path = "../../../../benches/data_path/rust/mod.rs"]
 pub mod rust;
 
+use bnxt_re_harness::{Outcome, Sandbox, Setup};
 use bnxt_re_sim::Profile;
-use harness::{Outcome, Sandbox, Setup};
 
 pub const PROFILES: [Profile; 2] = [Profile::P5, Profile::P7];
 

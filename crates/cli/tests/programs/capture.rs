@@ -1,6 +1,6 @@
 //! `--pcap`, read by tshark.
 
-use crate::harness::{Running, Sandbox, Setup};
+use bnxt_re_harness::{Running, Sandbox, Setup};
 
 const FIRST: u32 = 0;
 const MIDDLE: u32 = 1;

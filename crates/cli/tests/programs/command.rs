@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::ExitStatusExt;
 
-use crate::harness::{Outcome, Running, Sandbox, Setup, wait_until};
+use bnxt_re_harness::{Outcome, Running, Sandbox, Setup, wait_until};
 
 fn start_shell(sandbox: &Sandbox, script: &str) -> Running {
     Running::start(sandbox.command(Setup::DEFAULT, "-- sh -c").arg(script))

@@ -1,6 +1,6 @@
 //! Programs that connect through `rdma_cm`.
 
-use crate::harness::{
+use bnxt_re_harness::{
     ADDRESS, Outcome, Provider, Running, Sandbox, Setup, is_full_run, wait_until,
 };
 

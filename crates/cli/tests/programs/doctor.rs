@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use bnxt_re::abi::libibverbs::PRIVATE_ABIS;
 use serde_json::{Value, json};
 
-use crate::harness::{Provider, Running, Sandbox, Setup};
+use bnxt_re_harness::{Provider, Running, Sandbox, Setup};
 
 const DOCTOR: &str = "./bnxt-re doctor --json";
 

@@ -1,6 +1,6 @@
 //! libfabric, UCX and Open MPI. A capture shows that their data went through the adapter.
 
-use crate::harness::{
+use bnxt_re_harness::{
     ADDRESS, CHIPS, Outcome, Provider, Running, Sandbox, Setup, free_port, is_full_run, wait_until,
 };
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::harness::{CHIPS, Provider, Running, Sandbox, Setup, is_full_run};
+use bnxt_re_harness::{CHIPS, Provider, Running, Sandbox, Setup, is_full_run};
 
 /// The tests that must pass, and not merely be skipped.
 const MUST_PASS: &str = include_str!("python_suite.txt");

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::doctor::report;
-use crate::harness::{Running, Sandbox, Setup};
+use bnxt_re_harness::{Running, Sandbox, Setup};
 
 const SELFTEST: &str = "./bnxt-re selftest --json";
 

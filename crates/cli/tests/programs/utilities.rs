@@ -1,6 +1,6 @@
 //! rdma-core's utilities and perftest, as their packages ship them.
 
-use crate::harness::{Provider, Sandbox, Setup, is_full_run};
+use bnxt_re_harness::{Provider, Sandbox, Setup, is_full_run};
 
 /// Each line on each setup. The quick cut deals the lines out among its setups.
 fn plan(lines: &[String], suits: impl Fn(Setup, &str) -> bool) -> Vec<(Setup, &str)> {

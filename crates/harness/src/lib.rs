@@ -1,4 +1,7 @@
 //! Runs programs under `bnxt-re run`, never as root, each test on a fabric of its own.
+//!
+//! A C program is found by its name, in `c/` here or in `tests/c/` of the provider or the command.
+#![expect(missing_docs, reason = "only tests use this crate")]
 
 mod build;
 mod network;
@@ -6,7 +9,7 @@ mod process;
 mod setup;
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt, chown};
+use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -16,17 +19,13 @@ pub use network::ADDRESS;
 use network::Network;
 pub use process::{Outcome, Running, wait_until};
 pub use setup::{CHIPS, Provider, Setup, is_full_run};
+use setup::{PATH, is_root};
 use tempfile::TempDir;
 
-const PATH: &str = "/usr/bin:/bin:/usr/sbin:/sbin";
 const OWN_TABLES: &str = "/proc/net";
 const NOBODY: u32 = 65534;
 /// Below the kernel's range for outgoing connections.
 const PORTS: std::ops::Range<u32> = 20000..30000;
-
-fn is_root() -> bool {
-    fs::metadata("/proc/self").is_ok_and(|process| process.uid() == 0)
-}
 
 /// A working directory with copies of the product, since root's build tree may be closed to others.
 pub struct Sandbox {
@@ -35,6 +34,7 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
+    #[expect(clippy::new_without_default, reason = "it builds and copies the product")]
     pub fn new() -> Self {
         let directory = tempfile::Builder::new().prefix("bnxt-re-test").tempdir();
         let sandbox = Self { network: None, directory: directory.unwrap() };
@@ -57,7 +57,7 @@ impl Sandbox {
     /// Its programs see only loopback and [`ADDRESS`].
     pub fn with_network() -> Self {
         let mut sandbox = Self::new();
-        sandbox.network = Some(Network::new(&sandbox));
+        sandbox.network = Some(Network::new(sandbox.plain("unshare")));
         sandbox
     }
 

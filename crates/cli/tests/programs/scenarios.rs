@@ -1,8 +1,8 @@
-//! Our own C programs, through libibverbs.
+//! The cases of `scenarios.c`, which have several processes or put the process itself at stake.
 
 use std::os::unix::process::ExitStatusExt;
 
-use crate::harness::{CHIPS, Provider, Running, Sandbox, Setup, is_full_run};
+use bnxt_re_harness::{CHIPS, Provider, Sandbox, Setup, is_full_run};
 
 fn run_everywhere(line: &str) {
     let sandbox = Sandbox::with_c_program("scenarios");
@@ -13,41 +13,6 @@ fn run_everywhere(line: &str) {
 
 fn both_providers() -> impl Iterator<Item = Setup> {
     Setup::matrix().into_iter().filter(|setup| setup.chip == "p7")
-}
-
-#[test]
-fn every_catalogued_fault_gives_its_right_result() {
-    let sandbox = Sandbox::with_c_program("catalogue");
-    for setup in Setup::matrix().into_iter().filter(|setup| !setup.provider.is_stock()) {
-        sandbox.run(setup, "./catalogue");
-    }
-}
-
-#[test]
-#[cfg(target_arch = "x86_64")]
-fn the_catalogue_holds_with_doorbell_stores_as_on_hardware() {
-    let sandbox = Sandbox::with_c_program("catalogue");
-    for chip in CHIPS {
-        sandbox.run_trapped(Provider::Ours.on(chip), "./catalogue");
-    }
-}
-
-#[test]
-fn eight_million_datagrams_do_not_stall_p4() {
-    let sandbox = Sandbox::with_c_program("catalogue");
-    sandbox.run(Provider::Ours.on("p4"), "./catalogue slow_datagrams_never_stall_the_oldest_chip");
-}
-
-#[test]
-fn the_out_of_tree_drivers_abi_is_declined_in_words() {
-    let sandbox = Sandbox::new();
-    for abi in ["6", "7", "8"] {
-        let mut command = sandbox.command(Setup::DEFAULT, "ibv_devinfo");
-        let outcome =
-            Running::start(command.env("BNXT_RE_TEST_CONTROLS", format!("driver_abi={abi}")))
-                .finish();
-        assert!(!outcome.status.success() && outcome.output.contains("out-of-tree"), "{outcome}");
-    }
 }
 
 #[test]

@@ -1,12 +1,19 @@
 //! The axes of the matrix: chip, provider and release of rdma-core.
 
-use std::env;
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
+use std::{env, fs};
 
 pub const CHIPS: [&str; 3] = ["p4", "p5", "p7"];
+
+pub const PATH: &str = "/usr/bin:/bin:/usr/sbin:/sbin";
+
+pub fn is_root() -> bool {
+    fs::metadata("/proc/self").is_ok_and(|process| process.uid() == 0)
+}
 
 pub fn is_full_run() -> bool {
     env::var_os("BNXT_RE_TEST_ALL").is_some()
@@ -15,7 +22,7 @@ pub fn is_full_run() -> bool {
 /// Where `scripts/install-deps` has put rdma-core 65.
 static NEWEST: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
     let cache = env::home_dir().unwrap_or_default().join(".cache");
-    let parent = if super::is_root() { Path::new("/opt") } else { &cache };
+    let parent = if is_root() { Path::new("/opt") } else { &cache };
     let prefix = parent.join("bnxt-re-test/rdma-core-65");
     if prefix.exists() {
         return Some(prefix);
@@ -97,7 +104,7 @@ impl Setup {
         }
         if let Some(prefix) = NEWEST.as_ref().filter(|_| self.provider.has_65()) {
             command.env("LD_LIBRARY_PATH", prefix.join("lib"));
-            command.env("PATH", format!("{}/bin:{}", prefix.display(), super::PATH));
+            command.env("PATH", format!("{}/bin:{PATH}", prefix.display()));
         }
     }
 }

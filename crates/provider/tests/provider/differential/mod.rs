@@ -7,7 +7,7 @@ mod differences;
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
-use crate::harness::{CHIPS, Provider, Sandbox, Setup, is_full_run};
+use bnxt_re_harness::{CHIPS, Provider, Sandbox, Setup, is_full_run};
 
 type Run = fn(&Sandbox, Setup, &str) -> String;
 

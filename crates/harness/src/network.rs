@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::process::Command;
 
-use super::{Running, Sandbox, wait_until};
+use crate::process::{Running, wait_until};
 
 /// The one address there besides loopback's, from a range that is kept for documentation.
 pub const ADDRESS: &str = "192.0.2.1";
@@ -14,7 +14,8 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn new(sandbox: &Sandbox) -> Self {
+    /// `unshare` is that program's command, with the user and environment to run it in.
+    pub fn new(mut unshare: Command) -> Self {
         // Link-local addresses would appear while the programs start, and change the GID table.
         let script = format!(
             "ip link set lo up
@@ -26,7 +27,6 @@ impl Network {
             echo ready
             exec sleep 3600"
         );
-        let mut unshare = sandbox.plain("unshare");
         unshare.args(["--map-current-user", "--keep-caps", "--net"]);
         let mut keeper = Running::start(unshare.args(["sh", "-ec", &script]));
         wait_until("the network is up", || keeper.has_ended() || keeper.output().contains("ready"));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::harness::{CHIPS, Provider, Sandbox};
+use bnxt_re_harness::{CHIPS, Provider, Sandbox};
 
 const VALGRIND: &str = "valgrind --quiet --error-exitcode=9 --fair-sched=yes --leak-check=full \
     --show-leak-kinds=definite --errors-for-leak-kinds=definite";

@@ -1,12 +1,14 @@
 //! Builds what the tests run, once each.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
+use std::{env, fs};
 
-const C_SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/c");
+const RIG: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/c");
+/// The directories with C sources, relative to this crate's.
+const C_SOURCES: [&str; 3] = ["c", "../provider/tests/c", "../cli/tests/c"];
 const EXAMPLES: [&str; 2] = ["client", "server"];
 
 pub fn succeed(command: &mut Command) {
@@ -19,7 +21,7 @@ pub fn product() -> &'static [PathBuf] {
     static FILES: LazyLock<[PathBuf; 3]> = LazyLock::new(|| {
         // With examples, dependencies get the features that `cargo test` has just built them with.
         let mut cargo = Command::new(env!("CARGO"));
-        cargo.args(["build", "--workspace", "--all-features", "--lib"]);
+        cargo.args(["build", "--workspace", "--all-features", "--lib", "--bin", "bnxt-re"]);
         cargo.args(EXAMPLES.iter().flat_map(|name| ["--example", name]));
         succeed(cargo.args((!cfg!(debug_assertions)).then_some("--release")));
         ["bnxt-re", "libbnxt_re_preload.so", "libbnxt_re_rs.so"].map(built)
@@ -32,39 +34,46 @@ pub fn examples() -> [PathBuf; 2] {
     EXAMPLES.map(|name| built("examples").join(name))
 }
 
+/// A file in cargo's output directory, whose `deps` holds the running test.
 fn built(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_BIN_EXE_bnxt-re")).with_file_name(name)
+    env::current_exe().unwrap().parent().unwrap().with_file_name(name)
+}
+
+/// `NAME.c`, or the C files in the directory `NAME`.
+fn sources(name: &str) -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    for directory in C_SOURCES.map(|it| Path::new(env!("CARGO_MANIFEST_DIR")).join(it)) {
+        files.push(directory.join(format!("{name}.c")));
+        let parts = fs::read_dir(directory.join(name)).into_iter().flatten();
+        files.extend(parts.map(|entry| entry.unwrap().path()));
+    }
+    files.retain(|file| file.is_file() && file.extension().is_some_and(|it| it == "c"));
+    assert!(!files.is_empty(), "there is no {name}.c in {C_SOURCES:?}");
+    files
 }
 
 pub fn c_program(name: &str) -> PathBuf {
-    let sources = Path::new(C_SOURCES);
-    let mut files = vec![sources.join("rig.c")];
-    match fs::read_dir(sources.join(name)) {
-        Ok(entries) => files.extend(entries.map(|entry| entry.unwrap().path())),
-        Err(_) => files.push(sources.join(format!("{name}.c"))),
-    }
-    files.retain(|file| file.extension().is_some_and(|extension| extension == "c"));
+    let files = [sources("rig"), sources(name)].concat();
     compile("cc", name, &files, &["-libverbs", "-lpthread", "-ldl"])
 }
 
 pub fn c_library(name: &str) -> PathBuf {
-    let source = Path::new(C_SOURCES).join(format!("{name}.c"));
-    compile("cc", &format!("lib{name}.so"), &[source], &["-shared", "-fPIC"])
+    compile("cc", &format!("lib{name}.so"), &sources(name), &["-shared", "-fPIC"])
 }
 
 pub fn mpi_program(name: &str) -> PathBuf {
-    let source = Path::new(C_SOURCES).join(format!("{name}.c"));
-    compile("mpicc", name, &[source], &[])
+    compile("mpicc", name, &sources(name), &[])
 }
 
 fn compile(compiler: &str, name: &str, files: &[PathBuf], options: &[&str]) -> PathBuf {
     static BUILT: Mutex<BTreeMap<String, PathBuf>> = Mutex::new(BTreeMap::new());
     let build = || {
-        let output = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+        let output = built("c").join(name);
+        fs::create_dir_all(built("c")).unwrap();
         // Another test process may be using the last one.
         let draft = output.with_extension(std::process::id().to_string());
         let mut cc = Command::new(compiler);
-        cc.args(["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-I", C_SOURCES]);
+        cc.args(["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-I", RIG]);
         succeed(cc.arg("-o").arg(&draft).args(files).args(options));
         fs::rename(draft, &output).unwrap();
         output

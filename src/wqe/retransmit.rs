@@ -8,7 +8,7 @@ pub enum TableFormat {
     None,
     /// 8-byte entries, indexed like the doorbell.
     ShortPsn,
-    /// 16-byte entries that have the start slot too.
+    /// 16-byte entries that have the WQE's doorbell index too.
     LongPsn,
     /// 8-byte entries, indexed by a count of WQEs.
     Msn { mask: u32 },
@@ -33,12 +33,12 @@ impl Psns {
     }
 
     #[inline(always)]
-    pub fn long_entry(self, wqe_type: u8, start_slot: u32) -> [u64; 2] {
-        [self.short_entry(wqe_type), (start_slot as u16).into()]
+    pub fn long_entry(self, wqe_type: u8, start: u32) -> [u64; 2] {
+        [self.short_entry(wqe_type), (start as u16).into()]
     }
 
     #[inline(always)]
-    pub fn msn_entry(self, start_slot: u32) -> u64 {
-        u64::from(self.first) | u64::from(self.next) << 24 | u64::from(start_slot) << 48
+    pub fn msn_entry(self, start: u32) -> u64 {
+        u64::from(self.first) | u64::from(self.next) << 24 | u64::from(start) << 48
     }
 }

@@ -1,8 +1,8 @@
 //! What a send queue takes and refuses, and the WQEs that it writes.
 
 use bnxt_re::abi::uverbs::command::MODIFY_QP;
-use bnxt_re::{Error, Rc, Request, Status};
-use bnxt_re_sim::Profile;
+use bnxt_re::{Chip, Error, Rc, Request, Status, WqeMode};
+use bnxt_re_sim::{Profile, Traced};
 
 use crate::support::*;
 
@@ -268,5 +268,30 @@ fn posting_and_polling_neither_allocate_nor_enter_the_kernel() {
         assert_eq!((spy::allocations(), spy::commands()), before);
         drop(rig.space(1));
         assert!(spy::allocations() > before.0 && spy::commands() > before.1, "the spy is blind");
+    });
+}
+
+#[test]
+fn a_retransmit_entry_names_its_wqe_as_the_doorbell_does() {
+    on_every_profile(|rig| {
+        let ((mut near, _far), window) = (rig.pair(), rig.window(8));
+        let trace = rig.controls().trace();
+        for _ in 0..3 {
+            near.post(Request::write(b"x", window.remote()));
+            near.done();
+        }
+        let start = |traced| match traced {
+            Traced::Retransmit { bytes, .. } => match rig.context.chip() {
+                Chip::P4 => None,
+                _ => Some(wire::number(&bytes, if bytes.len() == 8 { 6 } else { 8 }, 2)),
+            },
+            _ => None,
+        };
+        let wanted: &[u64] = match (rig.context.chip(), rig.context.wqe_mode()) {
+            (Chip::P4, _) => &[],
+            (_, WqeMode::Static) => &[0, 1, 2],
+            _ => &[0, 3, 6],
+        };
+        assert_eq!(trace.take().into_iter().filter_map(start).collect::<Vec<_>>(), wanted);
     });
 }

@@ -353,14 +353,14 @@ impl<T: Held> SendRing<T> {
         let sequence = self.shadow.position();
         // SAFETY: there is credit, and the index or the mask keeps an entry inside the table.
         unsafe {
-            let (psns, slot) = (Psns::new(self.cursor.psn, packets), shape.slot(index));
+            let psns = Psns::new(self.cursor.psn, packets);
             if shape.contains(Shape::MSN) {
-                self.table.add((sequence & self.msn_mask) as usize).write(psns.msn_entry(slot));
+                self.table.add((sequence & self.msn_mask) as usize).write(psns.msn_entry(index));
             } else if shape.contains(Shape::LONG_PSN) {
                 self.table
                     .cast::<[u64; 2]>()
                     .add(index as usize)
-                    .write(psns.long_entry(wqe_type, slot));
+                    .write(psns.long_entry(wqe_type, index));
             } else if shape.contains(Shape::SHORT_PSN) {
                 self.table.add(index as usize).write(psns.short_entry(wqe_type));
             }

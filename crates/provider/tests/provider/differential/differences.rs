@@ -24,8 +24,6 @@ const AFTER_KEY: Range<usize> = 28..32;
 const HEADER_BYTES: usize = 32;
 
 const PSN_TYPE: usize = 3;
-const PSN_START: Range<usize> = 8..10;
-const STATIC_SLOTS: u16 = 8;
 
 /// Changes stock's record into what ours must be, wherever that can be worked out.
 pub fn allow(chip: &str, stock: &mut Record, ours: &mut Record) {
@@ -71,11 +69,7 @@ fn drop_inline_padding(wqe: &mut Entry) {
     }
 }
 
-/// Stock stores the verbs opcode and the WQE's index, and the kernel the WQE's type and slot.
+/// Stock stores the verbs opcode, and the kernel the WQE's type. The NIC reads neither.
 fn follow_the_kernel((entry, wqe): (&mut Entry, &Entry)) {
     entry.bytes[PSN_TYPE] = wqe.bytes[TYPE];
-    if let Some(start) = entry.bytes.get_mut(PSN_START) {
-        let slot = u16::from_le_bytes([start[0], start[1]]) * STATIC_SLOTS;
-        start.copy_from_slice(&slot.to_le_bytes());
-    }
 }

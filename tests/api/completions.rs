@@ -48,7 +48,7 @@ impl<'a> Stalled<'a> {
 fn a_cqe_with_a_bad_handle_is_an_error() {
     on_every_profile(|rig| {
         let qp = Stalled::new(rig);
-        let handles = (0..u64::BITS).map(|bit| qp.handle ^ 1 << bit).chain([0, u64::MAX]);
+        let handles = (0..u64::BITS).map(|bit| qp.handle ^ 1 << bit).chain([u64::MAX]);
         let cqes =
             handles.flat_map(|it| [Cqe::send(it, 1), Cqe::receive(it, 0, 1), Cqe::terminal(it, 1)]);
         let cqes: Vec<_> = cqes.collect();
@@ -75,10 +75,23 @@ fn a_cqe_with_a_bad_tag_is_an_error() {
 }
 
 #[test]
-fn a_cqe_of_an_unknown_or_unexpected_type_is_an_error() {
+fn a_cut_off_cqe_with_no_resize_is_an_error() {
+    on_every_profile(|rig| Stalled::new(rig).drops([Cqe::cut_off(1)], "no resize"));
+}
+
+#[test]
+fn a_cqe_of_an_unknown_type_or_with_handle_0_is_skipped() {
     on_every_profile(|rig| {
-        Stalled::new(rig).drops((4..0xe).map(Cqe::of_type), "type is unknown");
-        Stalled::new(rig).drops([Cqe::cut_off(1)], "no resize");
+        let mut qp = Stalled::new(rig);
+        for cqe in (4..0xe).map(Cqe::of_type) {
+            qp.inject(cqe);
+            qp.inject(cqe.with(0, qp.handle.to_le_bytes()));
+        }
+        for cqe in [Cqe::send(0, 1), Cqe::receive(0, 0, 1), Cqe::terminal(0, 1)] {
+            qp.inject(cqe);
+        }
+        qp.inject(Cqe::send(qp.handle, 2));
+        assert_eq!(qp.end.outcomes(), all(0..2, Status::Success));
     });
 }
 

@@ -101,6 +101,8 @@ impl<T: Held> Poller<T> {
         let unknown = || bad_cqe(cqe, format_args!("its handle {:#x} is of no QP here", handle.0));
         match cqe.cqe_type() {
             cqe_type::CUT_OFF => Err(bad_cqe(cqe, format_args!("no resize is under way"))),
+            // Like stock, skip what names no QP, such as a no-op CQE.
+            _ if handle.0 == 0 => Ok(Decoded::last(None)),
             cqe_type::SEND => {
                 let link = self.sends.find(handle.send_seat(), handle).ok_or_else(unknown)?;
                 let decoded = decode_send(link, cqe);
@@ -115,7 +117,7 @@ impl<T: Held> Poller<T> {
             cqe_type::TERMINAL => {
                 self.decode_terminal(cqe, handle).unwrap_or_else(|| Err(unknown()))
             }
-            _ => Err(bad_cqe(cqe, format_args!("that type is unknown"))),
+            _ => Ok(Decoded::last(None)),
         }
     }
 

@@ -109,11 +109,12 @@ pub struct Sending {
 pub struct FlagTable([u8; 8]);
 
 impl FlagTable {
-    pub fn new(signal_all: bool) -> Self {
+    /// A datagram has nothing to wait for, and its WQE must not have a fence.
+    pub fn new(signal_all: bool, is_ud: bool) -> Self {
         Self(std::array::from_fn(|send_flags| {
             let given = send_flags as u32 | if signal_all { IBV_SEND_SIGNALED } else { 0 };
             let flag = |theirs, ours| if given & theirs != 0 { ours } else { 0 };
-            flag(IBV_SEND_FENCE, wqe_flag::FENCE)
+            flag(IBV_SEND_FENCE, if is_ud { 0 } else { wqe_flag::FENCE })
                 | flag(IBV_SEND_SIGNALED, wqe_flag::SIGNAL)
                 | flag(IBV_SEND_SOLICITED, wqe_flag::SOLICITED)
         }))

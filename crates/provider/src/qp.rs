@@ -86,7 +86,7 @@ unsafe fn create(
     let sending = Sending {
         batch: Batch::new(send.mark()),
         ring: send,
-        flags: FlagTable::new(signal_all),
+        flags: FlagTable::new(signal_all, qp_type == QpType::Ud),
         is_ud: qp_type == QpType::Ud,
     };
     let state = QpState {

@@ -213,3 +213,25 @@ CASE_ON("p4", slow_datagrams_never_stall_the_oldest_chip)
 	}
 	round_trip(&pair, 8, 0);
 }
+
+CASE(a_datagram_never_has_a_fence)
+{
+	enum { FENCES = 0x6 };
+	struct shape shape = UD;
+
+	shape.send_ops = IBV_QP_EX_WITH_SEND;
+	struct pair pair = make_pair(shape);
+
+	start_trace();
+	round_trip(&pair, 8, IBV_SEND_FENCE);
+	EQUAL(last_traced("send ")[WQE_FLAGS] & FENCES, 0);
+
+	ibv_wr_start(pair.a.builder);
+	pair.a.builder->wr_id = 1;
+	pair.a.builder->wr_flags = IBV_SEND_FENCE | IBV_SEND_SIGNALED;
+	ibv_wr_send(pair.a.builder);
+	ibv_wr_set_ud_addr(pair.a.builder, pair.a.ah, pair.a.peer, QKEY);
+	OK(ibv_wr_complete(pair.a.builder));
+	SUCCEEDS(pair.a.send_cq, 1);
+	EQUAL(last_traced("send ")[WQE_FLAGS] & FENCES, 0);
+}

@@ -2,9 +2,10 @@
 #![expect(unsafe_code, reason = "writes to the test's descriptor")]
 
 use std::ffi::c_int;
+use std::time::Duration;
 use std::{env, io};
 
-use bnxt_re_sim::{Adapter, Traced};
+use bnxt_re_sim::{Adapter, Side, Traced};
 
 /// Controls to work before the program sees the adapter, as `name=number,name=number`.
 const VARIABLE: &str = "BNXT_RE_TEST_CONTROLS";
@@ -29,6 +30,13 @@ pub fn apply(adapter: &Adapter, name: &str, argument: u32) -> io::Result<usize> 
         "mappings" => return controls.live_mappings(),
         "objects" => return Ok(controls.live_objects()),
         "pacing_alarms" => return Ok(controls.pacing_alarms() as usize),
+        "commands_in_flight" => return Ok(controls.commands_in_flight()),
+        "chip_number" => controls.set_chip_number(argument as u16),
+        "fail_during_reset" => controls.fail_during_next_reset(),
+        "inline_limit" => controls.limit_inline_data(argument),
+        "no_op_cqe" => controls.inject_no_op_cqe(argument, Side::Send),
+        "omit_msn_bit" => controls.withhold_msn_bit(),
+        "slow_command" => controls.slow_next_command(Duration::from_millis(argument.into())),
         "driver_abi" => controls.set_driver_abi(argument),
         "fail_qp" => controls.fail_qp(argument),
         "fail_srq_of" => controls.fail_srq_of(argument),

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -88,6 +89,38 @@ impl Controls<'_> {
         self.with(|device| device.kernel.failure.take().is_some())
     }
 
+    /// Keeps the next command that names an object in flight for `delay`. Meanwhile, destroying
+    /// that object gives `EBUSY`.
+    pub fn slow_next_command(&self, delay: Duration) {
+        self.with(|device| device.kernel.delay = Some(delay));
+    }
+
+    /// How many commands [`slow_next_command`](Self::slow_next_command) is holding up.
+    pub fn commands_in_flight(&self) -> usize {
+        self.with(|device| device.kernel.commands_in_flight)
+    }
+
+    /// Fails the next QP that is moved to RESET during that move. The driver then takes it to be
+    /// in ERR, and refuses INIT until a second RESET.
+    pub fn fail_during_next_reset(&self) {
+        self.with(|device| device.kernel.driver.fails_during_reset = true);
+    }
+
+    /// Makes the driver report this chip number and PCI device ID. The NIC stays as it is.
+    pub fn set_chip_number(&self, number: u16) {
+        self.change_sysfs(|device| device.kernel.driver.model.chip_number = number);
+    }
+
+    /// Refuses QPs with more inline data, as a driver that goes by firmware's limit does.
+    pub fn limit_inline_data(&self, bytes: u32) {
+        self.with(|device| device.kernel.driver.model.max_inline_data = bytes);
+    }
+
+    /// Leaves the MSN table's bit out of the context reply, as Linux 6.8 to 6.10 do.
+    pub fn withhold_msn_bit(&self) {
+        self.with(|device| device.kernel.driver.model.announces_msn_table = false);
+    }
+
     /// How many commands and mappings there have been.
     pub fn calls(&self) -> u64 {
         self.with(|device| device.kernel.calls)
@@ -135,6 +168,11 @@ impl Controls<'_> {
             let id = if side == Side::Send { identity.send_cq } else { identity.receive_cq };
             device.nic.resources.cqs.entry(id).and_modify(|cq| _ = cq.push(Cqe(cqe), true));
         });
+    }
+
+    /// Writes a no-op CQE to one of a QP's CQs.
+    pub fn inject_no_op_cqe(&self, qp: u32, side: Side) {
+        self.inject_cqe(qp, side, Cqe::no_op().0);
     }
 
     /// Gives the contexts that are opened from now no callback, so a doorbell is a store that the

@@ -83,7 +83,14 @@ impl VerbsFile {
         if engine.is_inherited() {
             return Err(io::Error::from_raw_os_error(libc::EACCES));
         }
-        Ok(engine.with(|device| call(&mut device.kernel, &mut device.nic))?)
+        let (outcome, delay) = engine.with(|device| {
+            (call(&mut device.kernel, &mut device.nic), device.kernel.begin_delay(self.context))
+        });
+        if let Some((delay, named)) = delay {
+            std::thread::sleep(delay);
+            engine.with(|device| device.kernel.end_delay(self.context, &named));
+        }
+        Ok(outcome?)
     }
 }
 

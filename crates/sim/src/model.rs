@@ -58,6 +58,12 @@ pub const RESERVED_WQES: u32 = 128;
 pub struct Model {
     pub chip: Chip,
     pub linux: Linux,
+    /// The chip's number, which is also its PCI device ID.
+    pub chip_number: u16,
+    /// The most inline data that the driver lets a QP have.
+    pub max_inline_data: u32,
+    /// Whether the context reply says that there is an MSN table.
+    pub announces_msn_table: bool,
 }
 
 impl From<Profile> for Model {
@@ -70,20 +76,18 @@ impl From<Profile> for Model {
             Profile::P5Linux6_1 => (Chip::P5, Linux::V6_1),
             Profile::P7Linux2026 => (Chip::P7, Linux::Of2026),
         };
-        Self { chip, linux }
+        let chip_number = match chip {
+            Chip::P4 => 0x16d7,
+            Chip::P5 => 0x1750,
+            Chip::P7 => 0x1760,
+        };
+        let announces_msn_table = chip == Chip::P7;
+        let model = Self { chip, linux, chip_number, max_inline_data: 0, announces_msn_table };
+        Self { max_inline_data: model.max_sges() * SLOT_BYTES, ..model }
     }
 }
 
 impl Model {
-    /// The chip's number, which is also its PCI device ID.
-    pub fn chip_number(self) -> u16 {
-        match self.chip {
-            Chip::P4 => 0x16d7,
-            Chip::P5 => 0x1750,
-            Chip::P7 => 0x1760,
-        }
-    }
-
     /// Whether the driver has its own ioctl methods, exact depths and CQ resizing.
     pub fn is_modern(self) -> bool {
         self.linux >= Linux::V6_12

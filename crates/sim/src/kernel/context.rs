@@ -142,7 +142,7 @@ impl Session<'_> {
             cqe_size: CQE_BYTES,
             max_cq_depth: MAX_CQES,
             comp_mask: offered(model, wanted),
-            chip_id0: model.chip_number().into(),
+            chip_id0: model.chip_number.into(),
             mode: if self.context.variable_wqes {
                 driver::MODE_VARIABLE
             } else {
@@ -166,7 +166,7 @@ fn offered(model: Model, wanted: u64) -> u64 {
         (offers::PUSH, model.has_push()),
         (offers::PACING, model.pacing_fifo_depth().is_some()),
         (offers::EXACT_DEPTHS, wanted & wants::EXACT_DEPTHS != 0),
-        (offers::MSN_TABLE, model.is_p7()),
+        (offers::MSN_TABLE, model.announces_msn_table),
         (offers::RATE_LIMIT, model.is_newest()),
     ];
     flags.into_iter().filter_map(|(flag, set)| set.then_some(flag)).sum()

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bnxt_re::abi::driver::{PacingData, PdReply, alloc_page, toggle_page};
+use bnxt_re::abi::driver::{PdReply, alloc_page, toggle_page};
 use memmap2::MmapRaw;
 use zerocopy::IntoBytes;
 
@@ -88,19 +88,18 @@ impl Context {
         };
         let room = depth.saturating_sub(driver.fifo_occupancy) << FIFO_ROOM_SHIFT;
         pages.registers.write(FIFO_REGISTER as usize % page_size(), &room.to_le_bytes())?;
-        let data = PacingData {
-            do_pacing: if driver.fifo_occupancy > PACING_THRESHOLD {
-                PACE_ALWAYS
-            } else {
-                PACE_SELDOM
-            },
-            pacing_threshold: PACING_THRESHOLD,
-            alarm_threshold: ALARM_THRESHOLD,
-            fifo_max_depth: depth,
-            fifo_room_mask: FIFO_ROOM_MASK,
-            fifo_room_shift: FIFO_ROOM_SHIFT,
-            register_offset: FIFO_REGISTER,
-        };
+        let is_full = driver.fifo_occupancy > PACING_THRESHOLD;
+        // `struct bnxt_qplib_db_pacing_data`, which ends with `dev_err_state`.
+        let data = [
+            if is_full { PACE_ALWAYS } else { PACE_SELDOM },
+            PACING_THRESHOLD,
+            ALARM_THRESHOLD,
+            depth,
+            FIFO_ROOM_MASK,
+            FIFO_ROOM_SHIFT,
+            FIFO_REGISTER,
+            driver.is_removed.into(),
+        ];
         Ok(pages.data.write(0, data.as_bytes())?)
     }
 }

@@ -19,6 +19,7 @@ mod sysfs;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use memmap2::MmapRaw;
 
@@ -29,6 +30,7 @@ use crate::model::Model;
 use crate::nic::{ContextId, Nic, Register};
 use crate::page::Pages;
 use context::Context;
+use mapping::PacingPages;
 pub use sysfs::{NODE, Sysfs};
 
 /// An error as the kernel gives it.
@@ -70,6 +72,8 @@ pub struct Driver {
     pub open_error: Option<Errno>,
     pub fifo_occupancy: u32,
     pub pacing_alarms: u64,
+    /// A QP error is to come during the next move to RESET.
+    pub fails_during_reset: bool,
     is_removed: bool,
     pds: BTreeSet<u32>,
     last_id: u32,
@@ -90,6 +94,11 @@ pub struct Kernel {
     pub calls: u64,
     /// The number of a call that is to fail, and how.
     pub failure: Option<(u64, Errno)>,
+    /// How long the next command that names an object is to stay in flight.
+    pub delay: Option<Duration>,
+    pub commands_in_flight: usize,
+    /// What a removed device's contexts may still have mapped.
+    orphaned_pacing: Vec<PacingPages>,
     contexts: BTreeMap<ContextId, Context>,
     last_context: u64,
     /// The address of each mapping of a doorbell page.
@@ -106,6 +115,7 @@ impl Kernel {
             open_error: None,
             fifo_occupancy: 0,
             pacing_alarms: 0,
+            fails_during_reset: false,
             is_removed: false,
             pds: BTreeSet::new(),
             last_id: 0,
@@ -115,6 +125,9 @@ impl Kernel {
             driver,
             calls: 0,
             failure: None,
+            delay: None,
+            commands_in_flight: 0,
+            orphaned_pacing: Vec::new(),
             contexts: BTreeMap::new(),
             last_context: 0,
             doorbell_pages: BTreeMap::new(),
@@ -157,6 +170,21 @@ impl Kernel {
         self.count_call()?;
         let context = self.contexts.get_mut(&id).ok_or(EIO)?;
         Ok(Session { driver: &mut self.driver, context, nic, caller })
+    }
+
+    /// Keeps the objects that the latest command named in use, if it is the one to be delayed.
+    pub fn begin_delay(&mut self, id: ContextId) -> Option<(Duration, Vec<u32>)> {
+        let objects = &mut self.contexts.get_mut(&id)?.objects;
+        let named = std::mem::take(&mut objects.named);
+        let delay = self.delay.take_if(|_| !named.is_empty())?;
+        objects.set_in_use(&named, true);
+        self.commands_in_flight += 1;
+        Some((delay, named))
+    }
+
+    pub fn end_delay(&mut self, id: ContextId, named: &[u32]) {
+        self.commands_in_flight -= 1;
+        self.contexts.entry(id).and_modify(|context| context.objects.set_in_use(named, false));
     }
 
     pub fn write(
@@ -226,6 +254,10 @@ impl Kernel {
     pub fn remove_device(&mut self, nic: &mut Nic) {
         self.broadcast(Event::DeviceFatal, 0);
         self.driver.is_removed = true;
+        for context in self.contexts.values_mut() {
+            _ = context.publish_pacing(&self.driver);
+            self.orphaned_pacing.extend(context.pacing.take());
+        }
         while let Some(&id) = self.contexts.keys().next() {
             self.close(id, nic);
         }

@@ -8,6 +8,7 @@ use super::objects::Kind;
 use super::query::RATE_LIMITS;
 use super::state_table::{self, Mask};
 use super::{EINVAL, EIO, EOPNOTSUPP, EPERM, Result, Session, require};
+use crate::events::Event;
 use crate::model::{MAX_FETCHES, MTU_4096, Model, PORT};
 use crate::nic::{Access, Qp, Service, State};
 use crate::os::is_privileged;
@@ -38,14 +39,20 @@ impl Session<'_> {
         // RoCE has no alternate paths.
         require(!mask.contains(Mask::ALTERNATE_PATH), EINVAL)?;
         let qp = self.nic.qps.get_mut(&number).ok_or(EINVAL)?;
-        check_in_driver(model, qp, request, mask, state)?;
         let record =
             self.context.objects.get(base.qp_handle, Kind::Qp)?.qp.as_mut().ok_or(EINVAL)?;
+        let now = if record.recorded_as_failed { State::Error } else { qp.state() };
+        check_in_driver(model, (qp.identity.service, now), request, mask, state)?;
         if mask.contains(Mask::RATE_LIMIT) {
             record.rate_limit = request.rate_limit;
         }
         remember(&mut record.attributes, model, base, mask, state);
         if let Some(state) = state {
+            record.recorded_as_failed =
+                state == State::Reset && std::mem::take(&mut self.driver.fails_during_reset);
+            if record.recorded_as_failed {
+                qp.stop(Some(Event::QpFatal), &mut self.nic.resources);
+            }
             qp.move_to(state, &mut self.nic.resources);
         }
         program(qp, &record.attributes, route, self.nic.shortest_timeout);
@@ -89,12 +96,11 @@ fn check_in_core(request: &ModifyQp, mask: Mask) -> Result<Option<State>> {
 
 fn check_in_driver(
     model: Model,
-    qp: &Qp,
+    (service, now): (Service, State),
     request: &ExModifyQp,
     mask: Mask,
     state: Option<State>,
 ) -> Result {
-    let (service, now) = (qp.identity.service, qp.state());
     let has_rate = mask.contains(Mask::RATE_LIMIT);
     require(!has_rate || model.is_newest(), EOPNOTSUPP)?;
     // Without a state the table is not consulted.

@@ -31,6 +31,8 @@ pub enum Kind {
 pub struct QpRecord {
     pub attributes: QueryQpReply,
     pub rate_limit: u32,
+    /// An error event has overwritten the state that the driver was about to record.
+    pub recorded_as_failed: bool,
 }
 
 pub struct Object {
@@ -58,6 +60,8 @@ impl Object {
 pub struct Objects {
     table: BTreeMap<u32, Object>,
     next_handle: u32,
+    /// The handles that the latest command has looked up.
+    pub named: Vec<u32>,
 }
 
 impl Objects {
@@ -81,6 +85,7 @@ impl Objects {
 
     pub fn get(&mut self, handle: u32, kind: Kind) -> Result<&mut Object> {
         let object = self.table.get_mut(&handle).ok_or(ENOENT)?;
+        self.named.push(handle);
         let same = object.kind == kind || (object.kind, kind) == (Kind::PushPage, Kind::Page);
         same.then_some(object).ok_or(EINVAL)
     }
@@ -97,6 +102,16 @@ impl Objects {
             self.table.entry(*parent).and_modify(|parent| parent.children -= 1);
         }
         Ok(object)
+    }
+
+    /// Counts a command in flight as a user of `handles`, or no longer.
+    pub fn set_in_use(&mut self, handles: &[u32], in_use: bool) {
+        for handle in handles {
+            self.table.entry(*handle).and_modify(|object| match in_use {
+                true => object.children += 1,
+                false => object.children -= 1,
+            });
+        }
     }
 
     pub fn take_all(&mut self) -> impl Iterator<Item = Object> + use<> {

@@ -35,7 +35,7 @@ impl Session<'_> {
         let within_limits = request.max_send_wr.max(request.max_recv_wr)
             <= model.max_queue_requests()
             && request.max_send_sge.max(request.max_recv_sge) <= model.max_sges()
-            && request.max_inline_data <= model.max_sges() * SLOT_BYTES;
+            && request.max_inline_data <= model.max_inline_data;
         require(within_limits, EINVAL)?;
         match request.qp_type {
             TYPE_RC => Ok(Service::Reliable),
@@ -150,7 +150,7 @@ impl Session<'_> {
         self.nic.qps.insert(number, Box::new(qp));
         let parents = [request.pd_handle, request.send_cq_handle, request.recv_cq_handle];
         let mut object = Object::new(Kind::Qp, number, parents.into_iter().chain(srq_handle));
-        object.qp = Some(Box::new(QpRecord { attributes, rate_limit: 0 }));
+        object.qp = Some(Box::new(QpRecord { attributes, ..QpRecord::default() }));
         data.reply(QpReply { qp_id: number, reserved: 0 }.as_bytes());
         Ok(CreateQpReply {
             qp_handle: self.context.objects.insert(object),

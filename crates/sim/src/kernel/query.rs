@@ -48,7 +48,7 @@ pub fn device(model: Model) -> QueryDeviceReply {
         max_mr_size: model::MAX_REGION_BYTES,
         page_size_cap: PAGE_SIZES,
         vendor_id: model::VENDOR.into(),
-        vendor_part_id: model.chip_number().into(),
+        vendor_part_id: model.chip_number.into(),
         max_qp: MAX_OBJECTS,
         max_qp_wr: model.max_queue_requests(),
         device_cap_flags: DEVICE_CAPABILITIES,

@@ -71,7 +71,7 @@ impl Sysfs {
     }
 
     fn add_pci_function(&mut self, directory: &str, driver: &Driver) {
-        let device = driver.model.chip_number();
+        let device = driver.model.chip_number;
         let alias = format!("pci:v{VENDOR:08X}d{device:08X}sv{VENDOR:08X}sd00000000bc02sc00i00");
         let (vendor, device) = (format!("{VENDOR:#06x}"), format!("{device:#06x}"));
         self.add(

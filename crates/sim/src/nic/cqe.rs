@@ -12,6 +12,7 @@ const TYPE_SHIFT: u8 = 1;
 const SEND: u8 = 0x0;
 const RECEIVE_RC: u8 = 0x1;
 const RECEIVE_UD: u8 = 0x2;
+const NO_OP: u8 = 0xd;
 const TERMINAL: u8 = 0xe;
 const CUT_OFF: u8 = 0xf;
 const CUT_OFF_TOGGLE_SHIFT: u8 = 5;
@@ -96,6 +97,10 @@ impl Cqe {
             .with(SEND_HANDLE, qp_handle.to_le_bytes())
             .with(SEND_INDEX, field(send_index))
             .with(TERMINAL_RECEIVE_INDEX, field(receive_index))
+    }
+
+    pub fn no_op() -> Self {
+        Self::new(NO_OP, 0)
     }
 
     pub fn cut_off(toggle: u8) -> Self {

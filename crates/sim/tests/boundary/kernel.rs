@@ -1,4 +1,6 @@
 use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use bnxt_re::abi::driver::{CqRequest, toggle_page};
 use bnxt_re::abi::ioctl::DRIVER_BNXT_RE;
@@ -182,4 +184,31 @@ fn a_forked_child_that_closes_the_node_leaves_the_parents_qp_alone() {
     driver.place(0, &driver.write_wqe(5, driver.key), 0..1);
     driver.ring_send(1);
     assert_eq!((status, driver.cqes()), (0, vec![(0, 0, 1)]));
+}
+
+#[test]
+fn an_object_cannot_be_destroyed_while_a_command_uses_it() {
+    let driver = Driver::new(Profile::P7, RC);
+    let (node, controls) = (&driver.node, driver.adapter.controls());
+    let name = HandleWithReply { handle: driver.qp.qp_handle, ..HandleWithReply::default() };
+    let destroy = || node.call::<Destroyed, ()>(DESTROY_QP, name, ()).err();
+    controls.slow_next_command(Duration::from_secs(2));
+    thread::scope(|scope| {
+        scope.spawn(|| node.call::<QueryQpReply, ()>(QUERY_QP, name, ()).unwrap());
+        while controls.commands_in_flight() == 0 {
+            thread::yield_now();
+        }
+        assert_eq!(destroy(), Some(libc::EBUSY));
+    });
+    assert_eq!(destroy(), None);
+}
+
+#[test]
+fn an_error_during_a_reset_blocks_init_until_a_second_reset() {
+    const RESET: u8 = 0;
+    const TO_INIT: u32 = 0x39;
+    let driver = Driver::new(Profile::P5, RC);
+    driver.adapter.controls().fail_during_next_reset();
+    let recycle = || driver.modify(RESET, STATE).and_then(|()| driver.modify(INIT, TO_INIT));
+    assert_eq!([recycle(), recycle()], [Err(libc::EINVAL), Ok(())]);
 }

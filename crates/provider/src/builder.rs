@@ -8,7 +8,7 @@ use std::mem::ManuallyDrop;
 use bnxt_re::abi::qp_state::QpType;
 use bnxt_re::queue::send::{Head, Mark};
 use bnxt_re::wqe::operation::Operation;
-use bnxt_re::wqe::payload::{Captured, Inline, Payload, Piece};
+use bnxt_re::wqe::payload::{Captured, Inline, Payload};
 use bnxt_re::{Error, Remote, Sge};
 use libc::{c_int, c_void};
 
@@ -47,19 +47,6 @@ pub fn install(qp: &mut ibv_qp_ex) {
         [&mut qp.wr_bind_mw, &mut qp.wr_local_inv, &mut qp.wr_send_tso, &mut qp.wr_set_xrc_srqn]
     {
         *entry = function!(wr_lacking);
-    }
-}
-
-// SAFETY: the length is a field.
-unsafe impl Piece for ibv_data_buf {
-    #[inline(always)]
-    fn length(&self) -> usize {
-        self.length
-    }
-
-    #[inline(always)]
-    fn start(&self) -> *const u8 {
-        self.addr.cast()
     }
 }
 

@@ -21,7 +21,6 @@ macro_rules! copy_fields {
 mod address;
 mod allocator;
 mod builder;
-mod c;
 mod context;
 mod cq;
 mod cq_ex;
@@ -41,3 +40,5 @@ mod query;
 mod report;
 mod srq;
 mod warnings;
+
+use bnxt_re_ibverbs as c;

@@ -57,59 +57,48 @@ pub unsafe fn addressed(
     Ok(send.addressed(unsafe { Ah::state(ah) }.id, qp_number, qkey))
 }
 
-impl ibv_send_wr {
-    /// The member of the union `wr` at this offset.
-    #[inline(always)]
-    unsafe fn member<T>(wr: *const Self, offset: usize) -> T {
-        // SAFETY: the caller knows from the opcode that the member is set.
-        unsafe { (&raw const (*wr).wr).byte_add(offset).cast::<T>().read() }
-    }
+/// The member of the union `wr` at this offset.
+#[inline(always)]
+unsafe fn member<T>(wr: *const ibv_send_wr, offset: usize) -> T {
+    // SAFETY: the caller knows from the opcode that the member is set.
+    unsafe { (&raw const (*wr).wr).byte_add(offset).cast::<T>().read() }
+}
 
-    #[inline(always)]
-    unsafe fn remote(wr: *const Self, rkey_offset: usize) -> Remote {
-        // SAFETY: as for `member`.
-        unsafe {
-            Remote {
-                address: Self::member(wr, wr::REMOTE_ADDR),
-                rkey: Self::member(wr, rkey_offset),
-            }
-        }
-    }
+#[inline(always)]
+unsafe fn remote(wr: *const ibv_send_wr, rkey_offset: usize) -> Remote {
+    // SAFETY: as for `member`.
+    unsafe { Remote { address: member(wr, wr::REMOTE_ADDR), rkey: member(wr, rkey_offset) } }
+}
 
-    #[inline(always)]
-    unsafe fn operation(wr: *const Self, is_ud: bool) -> Result<Operation> {
-        // SAFETY: the opcode and the QP's type say which members are set.
-        unsafe {
-            let word = |offset| Self::member::<u64>(wr, offset);
-            let immediate = || u32::from_be((*wr).imm_data);
-            let (rdma, atomic) =
-                (|| Self::remote(wr, wr::RDMA_RKEY), || Self::remote(wr, wr::ATOMIC_RKEY));
-            let operation = match (*wr).opcode {
-                IBV_WR_SEND => Operation::send(),
-                IBV_WR_SEND_WITH_IMM => Operation::send_with_immediate(immediate()),
-                _ if is_ud => return Err(unfit_for_ud()),
-                IBV_WR_SEND_WITH_INV => Operation::send_with_invalidate((*wr).imm_data),
-                IBV_WR_RDMA_WRITE => Operation::write(rdma()),
-                IBV_WR_RDMA_WRITE_WITH_IMM => Operation::write_with_immediate(rdma(), immediate()),
-                IBV_WR_RDMA_READ => Operation::read(rdma()),
-                IBV_WR_ATOMIC_CMP_AND_SWP => {
-                    Operation::compare_swap(atomic(), word(wr::COMPARE_ADD), word(wr::SWAP))
-                }
-                IBV_WR_ATOMIC_FETCH_AND_ADD => {
-                    Operation::fetch_add(atomic(), word(wr::COMPARE_ADD))
-                }
-                IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_TSO => return Err(lacking()),
-                _ => {
-                    return Err(Error::invalid(VERB, "the opcode is not one of this adapter's"));
-                }
-            };
-            if !is_ud {
-                return Ok(operation);
+#[inline(always)]
+unsafe fn operation_of(wr: *const ibv_send_wr, is_ud: bool) -> Result<Operation> {
+    // SAFETY: the opcode and the QP's type say which members are set.
+    unsafe {
+        let word = |offset| member::<u64>(wr, offset);
+        let immediate = || u32::from_be((*wr).imm_data);
+        let (rdma, atomic) = (|| remote(wr, wr::RDMA_RKEY), || remote(wr, wr::ATOMIC_RKEY));
+        let operation = match (*wr).opcode {
+            IBV_WR_SEND => Operation::send(),
+            IBV_WR_SEND_WITH_IMM => Operation::send_with_immediate(immediate()),
+            _ if is_ud => return Err(unfit_for_ud()),
+            IBV_WR_SEND_WITH_INV => Operation::send_with_invalidate((*wr).imm_data),
+            IBV_WR_RDMA_WRITE => Operation::write(rdma()),
+            IBV_WR_RDMA_WRITE_WITH_IMM => Operation::write_with_immediate(rdma(), immediate()),
+            IBV_WR_RDMA_READ => Operation::read(rdma()),
+            IBV_WR_ATOMIC_CMP_AND_SWP => {
+                Operation::compare_swap(atomic(), word(wr::COMPARE_ADD), word(wr::SWAP))
             }
-            let (number, qkey) =
-                (Self::member(wr, wr::REMOTE_QPN), Self::member(wr, wr::REMOTE_QKEY));
-            addressed(operation, Self::member(wr, wr::AH), number, qkey)
+            IBV_WR_ATOMIC_FETCH_AND_ADD => Operation::fetch_add(atomic(), word(wr::COMPARE_ADD)),
+            IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_TSO => return Err(lacking()),
+            _ => {
+                return Err(Error::invalid(VERB, "the opcode is not one of this adapter's"));
+            }
+        };
+        if !is_ud {
+            return Ok(operation);
         }
+        let (number, qkey) = (member(wr, wr::REMOTE_QPN), member(wr, wr::REMOTE_QKEY));
+        addressed(operation, member(wr, wr::AH), number, qkey)
     }
 }
 
@@ -155,7 +144,7 @@ impl Poster for Sending {
         unsafe {
             match ((*wr).num_sge, self.is_ud, (*wr).opcode) {
                 (1, false, IBV_WR_RDMA_WRITE) => {
-                    self.stage_one_sge(wr, Operation::write(ibv_send_wr::remote(wr, wr::RDMA_RKEY)))
+                    self.stage_one_sge(wr, Operation::write(remote(wr, wr::RDMA_RKEY)))
                 }
                 (1, false, IBV_WR_SEND) => self.stage_one_sge(wr, Operation::send()),
                 _ => false,
@@ -167,7 +156,7 @@ impl Poster for Sending {
     unsafe fn stage(&mut self, wr: *const ibv_send_wr) -> Result<()> {
         // SAFETY: the request is whole.
         unsafe {
-            let head = self.head(wr, ibv_send_wr::operation(wr, self.is_ud)?);
+            let head = self.head(wr, operation_of(wr, self.is_ud)?);
             let sges =
                 sge_list(VERB, (*wr).sg_list, (*wr).num_sge as usize, self.ring.limits().sges)?;
             Ok(match (*wr).send_flags & IBV_SEND_INLINE {

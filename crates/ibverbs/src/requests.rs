@@ -1,6 +1,7 @@
 //! Work requests and completions.
 
 use bnxt_re::Sge;
+use bnxt_re::wqe::payload::Piece;
 use libc::c_void;
 
 c_constants! {
@@ -67,6 +68,19 @@ c_structs! {
 
     struct ibv_poll_cq_attr {
         comp_mask: u32,
+    }
+}
+
+// SAFETY: the length is a field.
+unsafe impl Piece for ibv_data_buf {
+    #[inline(always)]
+    fn length(&self) -> usize {
+        self.length
+    }
+
+    #[inline(always)]
+    fn start(&self) -> *const u8 {
+        self.addr.cast()
     }
 }
 

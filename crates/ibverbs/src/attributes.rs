@@ -5,6 +5,7 @@ use libc::{c_char, c_void};
 use super::{ibv_comp_channel, ibv_cq_ex, ibv_pd, ibv_srq, ibv_td};
 
 c_constants! {
+    IBV_ACCESS_LOCAL_WRITE = 1;
     IBV_ACCESS_RELAXED_ORDERING = 1 << 20;
     IBV_SRQ_LIMIT = 2;
 

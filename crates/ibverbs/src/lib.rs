@@ -1,4 +1,6 @@
-//! libibverbs' structs and constants, under their C names.
+//! libibverbs' structs and constants, under their C names, and the way to its functions.
+#![expect(unsafe_code, reason = "all of this crate faces C")]
+#![expect(missing_docs, reason = "rdma-core names and documents these")]
 
 /// Declares `repr(C)` structs that a test holds against the installed headers.
 ///
@@ -42,6 +44,7 @@ macro_rules! c_constants {
 }
 
 mod attributes;
+pub mod library;
 mod objects;
 pub mod private;
 mod requests;

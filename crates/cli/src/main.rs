@@ -1,6 +1,7 @@
 //! The `bnxt-re` command.
 
 mod doctor;
+mod ibverbs;
 mod libraries;
 mod run;
 mod selftest;
@@ -22,6 +23,8 @@ enum Command {
     Selftest(selftest::Arguments),
     #[command(name = doctor::probe::COMMAND, hide = true)]
     Probe(doctor::probe::Arguments),
+    #[command(name = selftest::provider::COMMAND, hide = true)]
+    ProviderCheck(selftest::provider::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -30,6 +33,7 @@ fn main() -> ExitCode {
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Selftest(arguments) => selftest::run(arguments),
         Command::Probe(arguments) => doctor::probe::run(arguments),
+        Command::ProviderCheck(arguments) => selftest::provider::run(arguments),
     };
     result.unwrap_or_else(|error| {
         eprintln!("bnxt-re: {error:#}");

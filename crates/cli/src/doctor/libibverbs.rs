@@ -1,15 +1,14 @@
 //! What C programs get: the library, and the provider that it picks for each adapter.
 
+use std::fmt;
 use std::path::PathBuf;
-use std::process::Command;
-use std::{env, fmt};
 
-use anyhow::{Context, Result};
 use bnxt_re::Chip;
 use bnxt_re::abi::libibverbs::{DECLINING, release_in_name};
 use serde::Serialize;
 
 use super::probe::{self, Answer, Pick};
+use crate::ibverbs::child;
 use crate::libraries;
 use crate::survey::{Adapter, Finding, Findings, row};
 
@@ -50,7 +49,8 @@ impl Libibverbs {
     }
 
     fn load(adapters: &[Adapter]) -> Result<Self, Finding> {
-        let (answer, mut messages) = run_probe(adapters).map_err(|error| {
+        let names: Vec<_> = adapters.iter().map(|adapter| adapter.name.as_str()).collect();
+        let (answer, mut messages) = child::ask(probe::COMMAND, &names).map_err(|error| {
             let remedy = "check RDMAV_DRIVERS, LD_PRELOAD, LD_LIBRARY_PATH and /etc/libibverbs.d";
             Finding::error("broken-libibverbs", format!("{error:#}"), remedy)
         })?;
@@ -86,8 +86,8 @@ impl Libibverbs {
             let problem = "libibverbs has no provider for it, so C programs do not see it";
             return Some(Finding::error("no-provider", problem, remedy));
         };
-        if let Some(error) = &pick.open_error {
-            let problem = format!("the provider {} cannot open it: {error}", pick.name);
+        if let Some(error) = &pick.error {
+            let problem = format!("the provider {} cannot use it: {error}", pick.name);
             let remedy = "try another provider, or set BNXT_RE_LOG=1 to hear from this project's";
             return Some(Finding::error("provider-fails", problem, remedy));
         }
@@ -102,22 +102,6 @@ impl Libibverbs {
         let problem = "C programs do not use this project's provider";
         could_switch.then(|| Finding::note("not-opted-in", problem, how_to_opt_in()))
     }
-}
-
-/// The probe's answer, and the lines of its standard error.
-fn run_probe(adapters: &[Adapter]) -> Result<(Answer, Vec<String>)> {
-    let output = Command::new(env::current_exe()?)
-        .args([probe::COMMAND, "--"])
-        .args(adapters.iter().map(|adapter| &adapter.name))
-        .output()
-        .context("cannot start the process that asks libibverbs")?;
-    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
-    let answer = serde_json::from_str(stdout.lines().last().unwrap_or_default()).ok();
-    let answer = answer.with_context(|| {
-        let (status, said) = (output.status, stderr.trim());
-        format!("listing devices through libibverbs ended with {status}. {said}")
-    })?;
-    Ok((answer, stderr.lines().map(str::to_owned).collect()))
 }
 
 fn how_to_opt_in() -> String {

@@ -10,10 +10,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bnxt_re::kernel::linux::Linux;
+use bnxt_re::{Context, QpConfig, Rc};
 use serde::Serialize;
 
 use self::libibverbs::{Libibverbs, Provider};
-use crate::survey::{Adapter, Findings, Machine, Survey, Verdict, print_json, row};
+use crate::survey::{Adapter, Finding, Findings, Machine, Survey, Verdict, print_json, row};
 
 /// Say why RDMA does not work here, and what to do about it
 ///
@@ -56,8 +57,26 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     Ok(report.verdict.into())
 }
 
+/// Makes a PD, a CQ and a QP, since a driver that opens may still refuse those.
+fn try_queues(adapter: &mut Adapter) {
+    let make = |context: &Context| {
+        let (pd, cq) = (context.alloc_pd()?, context.create_cq(1)?);
+        pd.create_qp::<Rc>(&QpConfig::new(&cq).depths(1, 1))
+    };
+    if let Some(Err(error)) = adapter.context.as_ref().map(make) {
+        let remedy = match error.errno() {
+            libc::ENOMEM => "raise the memlock limit, and see what `rdma resource` says is in use",
+            _ => "see `dmesg | grep bnxt`",
+        };
+        let problem = format!("it opens, but makes no queues: {error}");
+        adapter.findings.add(Finding::error("no-queues", problem, remedy));
+        adapter.context = None;
+    }
+}
+
 impl Report {
     fn new(mut survey: Survey) -> Self {
+        survey.adapters.iter_mut().for_each(try_queues);
         let libibverbs = Libibverbs::ask(&survey.adapters, &mut survey.findings);
         let examine = |mut adapter| Examined {
             provider: (libibverbs.as_ref()).and_then(|library| library.provider_of(&mut adapter)),

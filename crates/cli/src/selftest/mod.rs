@@ -1,6 +1,8 @@
 //! `bnxt-re selftest`: runs every verb in loopback, and checks the data.
 
+pub mod provider;
 mod queues;
+mod recovery;
 mod rig;
 mod transfers;
 
@@ -69,7 +71,7 @@ struct Checked {
 enum Outcome {
     Passed,
     Failed,
-    /// The chip or the kernel lacks the feature.
+    /// The chip, the kernel or the installation lacks what it needs.
     Skipped,
 }
 
@@ -79,24 +81,29 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         None => Arc::new(Linux),
     };
     let survey = Survey::of(host, arguments.device.as_deref());
+    let mut checks = [transfers::CHECKS, queues::CHECKS].concat();
+    // libibverbs cannot see an adapter that is built into this process.
+    if arguments.software.is_none() {
+        checks.extend(provider::CHECKS);
+    }
     if arguments.json {
-        let report = test(survey, &mut io::sink())?;
+        let report = test(survey, &checks, &mut io::sink())?;
         print_json(&report)?;
         Ok(report.verdict.into())
     } else {
-        Ok(test(survey, &mut io::stdout())?.verdict.into())
+        Ok(test(survey, &checks, &mut io::stdout())?.verdict.into())
     }
 }
 
 /// Writes as it goes, so that a crash or a hang shows where it was.
-fn test(survey: Survey, out: &mut dyn Write) -> Result<Report> {
+fn test(survey: Survey, wanted: &[Check], out: &mut dyn Write) -> Result<Report> {
     writeln!(out, "{}{}", survey.machine, survey.findings)?;
     let mut adapters = Vec::new();
     for adapter in survey.adapters {
         writeln!(out, "{adapter}{}", adapter.findings)?;
         let mut checks = Vec::new();
         if let (Some(context), false) = (&adapter.context, adapter.findings.has_error()) {
-            for check in transfers::CHECKS.iter().chain(queues::CHECKS) {
+            for check in wanted {
                 checks.push(run_check(check, context, out)?);
             }
             writeln!(out)?;
@@ -112,7 +119,7 @@ fn test(survey: Survey, out: &mut dyn Write) -> Result<Report> {
 }
 
 fn run_check(&(name, check): &Check, context: &Context, out: &mut dyn Write) -> Result<Checked> {
-    write!(out, "  {name:<24}")?;
+    write!(out, "  {name:<26}")?;
     out.flush()?;
     let (outcome, word, reason) = match check(context) {
         Ok(()) => (Outcome::Passed, "passed", None),

@@ -9,6 +9,7 @@ use bnxt_re::{
     Access, AsyncEvent, Context, Error, Opcode, QpAttributes, QpState, Rc, Request, Status,
 };
 
+use super::recovery;
 use super::rig::*;
 
 pub const CHECKS: &[Check] = &[
@@ -20,6 +21,7 @@ pub const CHECKS: &[Check] = &[
     ("query QP", query),
     ("remote access error", remote_access_error),
     ("flush and reset", flush_and_reset),
+    ("wrap, reset, resend", wrap_reset_and_resend),
     ("destroy", destroy),
     ("connection manager", connection_manager),
 ];
@@ -31,7 +33,7 @@ fn ring_wrap(context: &Context) -> Result<()> {
     const DEPTH: u32 = 13;
     const BATCH: u64 = 7;
     const BATCHES: u64 = 600;
-    let most = context.limits().inline_bytes;
+    let most = most_inline_bytes(context)?;
     let mut pair = Pair::shaped(context, |it| it.depths(DEPTH, DEPTH).inline_bytes(most))?;
     for buffer in pair.pd.buffers(BATCH as usize, most as usize)? {
         pair.far.qp.recv.post(0, buffer)?;
@@ -125,7 +127,9 @@ fn resize(context: &Context) -> Result<()> {
     pair.near.run(Request::send(GREETING), Opcode::Send)?;
     let depth = 2 * pair.far.cq.depth();
     match pair.far.cq.resize(depth) {
-        Err(error) if error.errno() == libc::EOPNOTSUPP => bail!(Lacks("resize in this kernel")),
+        Err(error) if error.errno() == libc::EOPNOTSUPP => {
+            bail!(Lacks("resize in this kernel".into()))
+        }
         result => result?,
     }
     ensure!(pair.far.cq.depth() >= depth, "the CQ has not grown");
@@ -176,6 +180,11 @@ fn flush_and_reset(context: &Context) -> Result<()> {
     pair.deliver(Request::send(b"again"), b"again").map(drop)
 }
 
+fn wrap_reset_and_resend(context: &Context) -> Result<()> {
+    let mut pair = Pair::shaped(context, |it| it.depths(recovery::DEPTH, recovery::DEPTH))?;
+    recovery::wrap_reset_and_resend(&mut pair, context.port()?.mtu.bytes() as usize)
+}
+
 /// Elsewhere objects are dropped, which hides a refusal.
 fn destroy(context: &Context) -> Result<()> {
     let pd = context.alloc_pd()?;
@@ -189,9 +198,9 @@ fn destroy(context: &Context) -> Result<()> {
 
 fn connection_manager(context: &Context) -> Result<()> {
     let gid = context.routable_gid()?.gid;
-    ensure!(!gid.is_unicast_link_local(), Lacks("routable address"));
+    ensure!(!gid.is_unicast_link_local(), Lacks("routable address".into()));
     let node = context.sysfs().host.open("rdma_cm");
-    ensure!(node.is_ok(), Lacks("usable /dev/infiniband/rdma_cm"));
+    ensure!(node.is_ok(), Lacks("usable /dev/infiniband/rdma_cm".into()));
     let listener = context.listen(SocketAddr::new(gid.to_canonical(), 0))?;
     let pd = context.alloc_pd()?;
     let (mut near, mut far) = (End::<Rc>::new(&pd, |it| it)?, End::new(&pd, |it| it)?);

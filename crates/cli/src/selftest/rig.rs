@@ -16,9 +16,9 @@ pub const CQ_DEPTH: u32 = 256;
 /// A name for the report, and what to run.
 pub type Check = (&'static str, fn(&Context) -> Result<()>);
 
-/// The error of a check that this chip or kernel cannot run.
+/// The error of a check that this chip, kernel or installation cannot run.
 #[derive(Debug)]
-pub struct Lacks(pub &'static str);
+pub struct Lacks(pub String);
 
 impl fmt::Display for Lacks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -126,6 +126,21 @@ impl Pair {
         self.far.offer(message.len())?;
         self.near.run(request, Opcode::Send)?;
         self.far.receive(message)
+    }
+}
+
+/// The most inline data that a QP can really have here.
+///
+/// A P7 under an older kernel is held to firmware's limit, which the kernel does not report.
+pub fn most_inline_bytes(context: &Context) -> Result<u32> {
+    const ON_EVERY_KERNEL: u32 = 96;
+    let (pd, cq, most) =
+        (context.alloc_pd()?, context.create_cq(1)?, context.limits().inline_bytes);
+    match pd.create_qp::<Rc>(&QpConfig::new(&cq).inline_bytes(most)) {
+        Err(error) if error.errno() == libc::EINVAL && most > ON_EVERY_KERNEL => {
+            Ok(ON_EVERY_KERNEL)
+        }
+        made => Ok(made.map(|_| most)?),
     }
 }
 

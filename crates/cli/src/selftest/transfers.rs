@@ -60,7 +60,7 @@ fn send(context: &Context) -> Result<()> {
 
 /// Every length, since each fills the slots of a WQE in another way.
 fn send_inline(context: &Context) -> Result<()> {
-    let most = context.limits().inline_bytes;
+    let most = most_inline_bytes(context)?;
     let mut pair = Pair::shaped(context, |config| config.inline_bytes(most))?;
     for message in (0..=most as usize).map(pattern) {
         pair.deliver(Request::send(&*message), &message)
@@ -77,23 +77,29 @@ fn send_with_immediate(context: &Context) -> Result<()> {
 }
 
 fn send_with_invalidate(context: &Context) -> Result<()> {
-    let (mut pair, message) = (Pair::new(context)?, pattern(SOME_BYTES));
-    let memory = pair.pd.expose(message.len(), Access::REMOTE_WRITE)?;
-    let (remote, data) = (memory.remote(), holding(&pair.pd, &message)?);
-    pair.far.offer(message.len())?;
-    (pair.near).post(Request::send_with_invalidate(data, remote.rkey))?;
-    let sent = pair.near.next()?;
-    // The standard lets an adapter refuse to invalidate a region that a program has registered.
-    if let Status::RemoteAccess | Status::RemoteInvalidRequest | Status::RemoteOperation =
-        sent.status()
-    {
-        bail!(Lacks("invalidation of ordinary regions"));
-    }
-    expect_status(&sent, Status::Success)?;
-    let key = pair.far.receive(&message)?.invalidated_rkey();
-    expect("the invalidated key", key, Some(remote.rkey))?;
-    pair.near.post(Request::write(b"late", remote))?;
+    let mut pair = Pair::new(context)?;
+    let memory = pair.pd.expose(SOME_BYTES, Access::REMOTE_WRITE)?;
+    invalidate(&mut pair, memory.remote().rkey)?;
+    pair.near.post(Request::write(b"late", memory.remote()))?;
     expect_status(&pair.near.next()?, Status::RemoteAccess)
+}
+
+/// The verb is for a kernel peer's fast-registered key, and an adapter may refuse any other. That
+/// shows at the sender or, if the send was acknowledged first, at the receiver.
+fn invalidate(pair: &mut Pair, rkey: u32) -> Result<()> {
+    let message = pattern(SOME_BYTES);
+    // A failure after this is the key's.
+    pair.deliver(Request::send(holding(&pair.pd, &message)?), &message)?;
+    pair.far.offer(message.len())?;
+    pair.near.post(Request::send_with_invalidate(holding(&pair.pd, &message)?, rkey))?;
+    let accepted = |completion: Completion| match completion.status() {
+        Status::Success => Ok(completion),
+        status => Err(Lacks(format!("invalidation of an ordinary region's key ({status:?})"))),
+    };
+    accepted(pair.near.next()?)?;
+    let received = accepted(pair.far.next()?)?;
+    expect_bytes(&contents(&received), &message)?;
+    expect("the invalidated key", received.invalidated_rkey(), Some(rkey))
 }
 
 fn scatter_and_gather(context: &Context) -> Result<()> {
@@ -172,7 +178,7 @@ fn atomic(
     opcode: Opcode,
     request: impl Fn(Buffer, bnxt_re::Remote) -> Request<bnxt_re::Rc, Buffer>,
 ) -> Result<u64> {
-    ensure!(context.limits().atomics, Lacks("support for atomics"));
+    ensure!(context.limits().atomics, Lacks("support for atomics".into()));
     let (mut pair, before) = (Pair::new(context)?, WORDS[0].to_ne_bytes());
     let word = exposing(&pair.pd, &before, Access::REMOTE_ATOMIC)?;
     let old = pair.pd.buffer(before.len())?;
@@ -221,4 +227,18 @@ fn datagram(context: &Context) -> Result<()> {
         expect("the sender", sender, Some((to.gid, near.qp.number())))?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use bnxt_re_sim::{Adapter, Profile};
+
+    use super::*;
+
+    #[test]
+    fn a_key_that_the_adapter_will_not_invalidate_skips_the_check() {
+        let mut pair = Pair::new(&Adapter::new(Profile::P7).open().unwrap()).unwrap();
+        let error = invalidate(&mut pair, 0x00de_ad00).unwrap_err();
+        assert!(error.is::<Lacks>(), "{error}");
+    }
 }

@@ -26,7 +26,7 @@ pub struct Adapter {
     port: Option<Port>,
     gid: Option<Gid>,
     pub findings: Findings,
-    /// `None` if it cannot be opened.
+    /// `None` if it cannot be used.
     #[serde(skip)]
     pub context: Option<Context>,
 }

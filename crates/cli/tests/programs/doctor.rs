@@ -185,3 +185,20 @@ fn the_text_has_the_facts_the_remedy_and_the_verdict() {
     }
     assert!(outcome.output.ends_with("No adapter is ready.\n"), "{outcome}");
 }
+
+#[test]
+fn an_adapter_that_refuses_a_pd_a_cq_or_a_qp_is_not_ready() {
+    let sandbox = Sandbox::new();
+    let mut problems = String::new();
+    for step in 1.. {
+        let (status, json) = doctor(&sandbox, &format!("BNXT_RE_TEST_CONTROLS=fail_step={step}"));
+        if findings(&json["adapters"][0]) == ["error no-queues"] {
+            assert_eq!(status, 1);
+            problems += text(&json["adapters"][0]["findings"][0]["problem"]);
+        }
+        if ["alloc_pd", "create_cq", "create_qp"].iter().all(|verb| problems.contains(verb)) {
+            return;
+        }
+        assert!(step < 40, "{problems}");
+    }
+}

@@ -92,7 +92,9 @@ impl Uverbs {
         [reply, driver_reply]: [&mut [u8]; 2],
     ) -> io::Result<()> {
         let file = self.open_file()?;
-        if self.by_ioctl {
+        // In Linux 6.16 and 7.3, GET_CONTEXT takes INVOKE_WRITE's command attribute for a list of
+        // descriptors, and fails.
+        if self.by_ioctl && command != command::GET_CONTEXT {
             let call = Call::new(invoke_write::METHOD)
                 .constant(invoke_write::COMMAND, command.into())
                 .input(invoke_write::CORE_IN, requests[0])

@@ -9,7 +9,7 @@ use super::cq::{Cq, Seat};
 use super::srq::Srq;
 use crate::abi::hardware::{MAX_24_BITS, MAX_MESSAGE};
 use crate::abi::qp_state::{Mtu, QpMask, QpState, QpType, check_move};
-use crate::abi::uverbs::{ExModifyQp, ModifyQp, QueryQpReply, event};
+use crate::abi::uverbs::{ExModifyQp, ModifyQp, QpDest, QueryQpReply, event};
 use crate::cq::link::Handle;
 use crate::cq::mailbox::Mail;
 use crate::error::{Error, Result, within};
@@ -31,13 +31,18 @@ pub(super) struct Control {
     /// `Error` only once the device has provably stopped.
     state: QpState,
     settings: SendSettings,
+    /// What was last set of the attributes that the kernel driver misreports.
+    path: QpDest,
+    path_mtu: u8,
+    pkey_index: u16,
     was_reset: bool,
 }
 
 impl Default for Control {
     fn default() -> Self {
         let settings = SendSettings { first_psn: 0, mtu: Mtu::Bytes4096, max_message: MAX_MESSAGE };
-        Self { state: QpState::Reset, settings, was_reset: false }
+        let path = QpDest::default();
+        Self { state: QpState::Reset, settings, path, path_mtu: 0, pkey_index: 0, was_reset: false }
     }
 }
 
@@ -74,6 +79,15 @@ impl<T: Held> Qp<T> {
         let settings = self.settings_after(control.settings, attributes, mask)?;
         self.tell_kernel(*request)?;
         control.settings = settings;
+        if mask.contains(QpMask::AV) {
+            control.path = attributes.dest;
+        }
+        if mask.intersects(QpMask::PATH_MTU | QpMask::SQ_PSN) {
+            control.path_mtu = settings.mtu as u8;
+        }
+        if mask.contains(QpMask::PKEY_INDEX) {
+            control.pkey_index = attributes.pkey_index;
+        }
         self.enter(&mut control, to);
         Ok(())
     }
@@ -95,8 +109,8 @@ impl<T: Held> Qp<T> {
             settings.first_psn = attributes.sq_psn & MAX_24_BITS;
             if self.qp_type == QpType::Ud {
                 let port = self.object.uverbs().query_port(PORT)?.base;
-                settings.max_message =
-                    Mtu::from_kernel(port.active_mtu).unwrap_or(settings.mtu).bytes();
+                settings.mtu = Mtu::from_kernel(port.active_mtu).unwrap_or(settings.mtu);
+                settings.max_message = settings.mtu.bytes();
             }
         }
         Ok(settings)
@@ -120,14 +134,23 @@ impl<T: Held> Qp<T> {
         control.state = state;
     }
 
-    /// The kernel's view. Its capacities are ring depths, which cannot all be used.
+    /// The QP's attributes. The capacities are ring depths, which cannot all be used.
     pub fn query(&self, mask: u32) -> Result<QueryQpReply> {
         let mut control = self.control.lock();
         let reply = self.object.uverbs().query_qp(self.object.handle(), mask)?;
         if reply.qp_state == QpState::Error as u8 {
             self.enter(&mut control, QpState::Error);
         }
-        Ok(reply)
+        // The driver says MTU 256 and RESET for every QP, gives the P_Key for its index, and
+        // leaves the ports out.
+        Ok(QueryQpReply {
+            cur_qp_state: reply.qp_state,
+            dest: control.path,
+            path_mtu: control.path_mtu,
+            pkey_index: control.pkey_index,
+            port_num: PORT,
+            ..reply
+        })
     }
 
     /// Starts the flush if an async event says that the QP has failed: a terminal CQE may never come.

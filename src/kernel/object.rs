@@ -53,9 +53,17 @@ impl Object {
     }
 
     /// Gives `command` the handle, unless the object is destroyed and another may have that by now.
-    pub fn while_alive<R>(&self, command: impl FnOnce(u32) -> R) -> Option<R> {
-        let alive = self.alive.lock();
-        alive.then(|| command(self.handle))
+    ///
+    /// A destroy waits for it, since the kernel says `EBUSY` while a command uses the object.
+    pub fn while_alive<R>(
+        &self,
+        verb: &'static str,
+        command: impl FnOnce(&Uverbs, u32) -> Result<R>,
+    ) -> Result<R> {
+        match self.alive.lock() {
+            alive if *alive => command(&self.uverbs, self.handle),
+            _ => Err(Error::invalid(verb, "the object is destroyed")),
+        }
     }
 
     /// Once this succeeds, the device no longer uses the object or its memory.

@@ -117,11 +117,10 @@ impl<T: Held> Qp<T> {
     }
 
     fn tell_kernel(&self, mut request: ExModifyQp) -> Result<()> {
-        let outcome = self.object.while_alive(|handle| {
+        self.object.while_alive(VERB, |uverbs, handle| {
             request.base.qp_handle = handle;
-            self.object.uverbs().modify_qp(&request)
-        });
-        outcome.unwrap_or_else(|| Err(Error::invalid(VERB, "the QP is destroyed")))
+            uverbs.modify_qp(&request)
+        })
     }
 
     fn enter(&self, control: &mut Control, state: QpState) {
@@ -137,7 +136,8 @@ impl<T: Held> Qp<T> {
     /// The QP's attributes. The capacities are ring depths, which cannot all be used.
     pub fn query(&self, mask: u32) -> Result<QueryQpReply> {
         let mut control = self.control.lock();
-        let reply = self.object.uverbs().query_qp(self.object.handle(), mask)?;
+        let reply =
+            self.object.while_alive("query_qp", |uverbs, handle| uverbs.query_qp(handle, mask))?;
         if reply.qp_state == QpState::Error as u8 {
             self.enter(&mut control, QpState::Error);
         }

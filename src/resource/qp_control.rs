@@ -46,6 +46,12 @@ impl Default for Control {
     }
 }
 
+impl Control {
+    fn is_fresh_from_reset(&self) -> bool {
+        self.was_reset && self.state == QpState::Reset
+    }
+}
+
 pub struct Qp<T: Held> {
     pub number: u32,
     pub qp_type: QpType,
@@ -77,7 +83,14 @@ impl<T: Held> Qp<T> {
         }
         check_move(self.qp_type, control.state, to, mask)?;
         let settings = self.settings_after(control.settings, attributes, mask)?;
-        self.tell_kernel(*request)?;
+        match self.tell_kernel(*request) {
+            // If the QP failed during its move to RESET, the kernel driver still takes it for ERR.
+            Err(error) if error.errno() == libc::EINVAL && control.is_fresh_from_reset() => {
+                self.tell_kernel(move_to(QpState::Reset))?;
+                self.tell_kernel(*request)
+            }
+            outcome => outcome,
+        }?;
         control.settings = settings;
         if mask.contains(QpMask::AV) {
             control.path = attributes.dest;

@@ -191,11 +191,6 @@ impl Uverbs {
         Ok((self.own(Kind::Srq, reply.srq_handle), driver))
     }
 
-    pub fn set_srq_limit(&self, srq_handle: u32, srq_limit: u32) -> Result<()> {
-        let request = ModifySrq { srq_handle, attr_mask: SRQ_LIMIT, max_wr: 0, srq_limit };
-        self.plain("modify_srq", MODIFY_SRQ, &request)
-    }
-
     pub fn query_srq(&self, handle: u32) -> Result<QuerySrqReply> {
         self.plain("query_srq", QUERY_SRQ, &HandleWithReply { handle, ..Default::default() })
     }

@@ -27,8 +27,6 @@ pub struct SharedRecvRing<T> {
     depth: u32,
     srq_id: u32,
     toggle_page: Option<TogglePage>,
-    /// The limit to arm for, once more than that many receives are posted.
-    pending_limit: Option<u32>,
 }
 
 impl<T: Held> SharedRecvRing<T> {
@@ -49,7 +47,6 @@ impl<T: Held> SharedRecvRing<T> {
             depth: size.depth,
             srq_id,
             toggle_page,
-            pending_limit: None,
         }
     }
 
@@ -102,15 +99,12 @@ impl<T: Held> SharedRecvRing<T> {
     #[inline(always)]
     pub fn commit(&mut self) {
         self.ring.announce();
-        if self.pending_limit.is_some() {
-            self.arm_if_above_limit();
-        }
     }
 
     /// As [`commit`](Self::commit), but it calls nothing. If it returns false, that must follow.
     #[inline(always)]
     pub fn commit_routinely(&mut self) -> bool {
-        self.pending_limit.is_none() && self.ring.announce_routinely()
+        self.ring.announce_routinely()
     }
 
     /// Retires the request with this tag, if there is one.
@@ -128,18 +122,10 @@ impl<T: Held> SharedRecvRing<T> {
         (0..self.shadow.len() as u32).filter_map(|tag| self.retire(tag)).collect()
     }
 
-    /// Sets the limit to arm for. Kernels before 6.12 leave the arming to the library.
-    pub fn set_limit(&mut self, limit: u32) {
-        self.pending_limit = (limit != 0).then_some(limit);
-        self.arm_if_above_limit();
-    }
-
-    #[cold]
-    fn arm_if_above_limit(&mut self) {
-        if let Some(limit) = self.pending_limit.take_if(|limit| self.outstanding > *limit) {
-            let toggle = doorbell_toggle(self.toggle_page.as_ref().map_or(0, TogglePage::toggle));
-            let key = DoorbellType::SharedReceiveArm.key(self.srq_id);
-            self.ring.doorbell().ring(key | toggle | u64::from(limit));
-        }
+    /// Asks for one event when fewer than `limit` receives are left. 0 asks for none.
+    pub fn arm(&mut self, limit: u32) {
+        let toggle = doorbell_toggle(self.toggle_page.as_ref().map_or(0, TogglePage::toggle));
+        let key = DoorbellType::SharedReceiveArm.key(self.srq_id);
+        self.ring.doorbell().ring(key | toggle | u64::from(limit));
     }
 }

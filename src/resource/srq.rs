@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::context::Context;
 use crate::abi::driver::{SrqReply, SrqRequest, toggle_page};
 use crate::abi::hardware::DoorbellType;
-use crate::abi::uverbs::{CreateSrq, event};
+use crate::abi::uverbs::CreateSrq;
 use crate::cq::link::SharedRing;
 use crate::error::{Error, Result, within};
 use crate::kernel::object::Object;
@@ -50,7 +50,9 @@ impl<T: Held> Srq<T> {
             pd_handle: pd.handle(),
             max_wr: depth,
             max_sge: size.sges,
-            ..Default::default()
+            // This arms nothing, but without it Linux 6.1 and 6.16 never enable arming.
+            srq_limit: 1,
+            response: 0,
         };
         let driver = SrqRequest { ring: pages.address(), srq_handle: user_handle };
         // SAFETY: the pages are freed only after the SRQ is destroyed.
@@ -68,20 +70,13 @@ impl<T: Held> Srq<T> {
     /// Asks for one event when fewer than `limit` receives are left. 0 asks for none.
     pub fn set_limit(&self, limit: u32) -> Result<()> {
         within("modify_srq", "srq_limit", limit, 0..=self.size.depth)?;
-        self.object.uverbs().set_srq_limit(self.object.handle(), limit)?;
-        self.ring.lock().set_limit(limit);
+        // MODIFY_SRQ would at best ring the same doorbell. In Linux 6.1 it rings some QP's instead.
+        self.ring.lock().arm(limit);
         Ok(())
     }
 
     pub fn limit(&self) -> Result<u32> {
         Ok(self.object.uverbs().query_srq(self.object.handle())?.srq_limit)
-    }
-
-    /// Once the limit's event has come, the SRQ must not be armed again unasked.
-    pub fn note_event(&self, event_type: u32) {
-        if event_type == event::SRQ_LIMIT_REACHED {
-            self.ring.lock().set_limit(0);
-        }
     }
 
     /// Destroys it in the kernel, unless there is another way to post to it.

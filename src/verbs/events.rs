@@ -71,10 +71,6 @@ impl<T: Held> Subject for Srq<T> {
     fn number(&self) -> u32 {
         self.id
     }
-
-    fn notice(&self, event_type: u32) {
-        self.note_event(event_type);
-    }
 }
 
 impl<T: Held> Subject for Cq<T> {

@@ -137,7 +137,10 @@ const DIFFERENT: &[(i32, i32, Case)] = &[
     (0, EOPNOTSUPP, ("polling in the kernel", |s| errno(s.uverbs.poll_cq(s.cq.handle())))),
     (0, EINVAL, ("an empty SRQ", |s| errno(s.srq(|it| it.max_wr = 0)))),
     (0, EINVAL, ("an SRQ limit with no driver's part", |s| {
-        errno(s.uverbs.set_srq_limit(s.srq(|_| ()).unwrap().handle(), 1))
+        let srq = s.srq(|_| ()).unwrap();
+        let request = ModifySrq { srq_handle: srq.handle(), attr_mask: SRQ_LIMIT, max_wr: 0, srq_limit: 1 };
+        // SAFETY: the request holds no address.
+        errno(unsafe { s.uverbs.execute::<(), ()>("modify_srq", command::MODIFY_SRQ, &request, &()) })
     })),
     (0, EINVAL, ("an unknown MTU", |s| rc(s, ReadyToReceive, |it| it.path_mtu = 9))),
     (EINVAL, 0, ("too many incoming reads", |s| rc(s, ReadyToReceive, |it| it.max_dest_rd_atomic = 255))),

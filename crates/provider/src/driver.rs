@@ -17,7 +17,7 @@ use crate::c::private::*;
 use crate::c::{Function, ibv_async_event, ibv_context, ibv_device};
 use crate::context::{Context, State};
 use crate::libibverbs::Libibverbs;
-use crate::objects::{Qp, Srq};
+use crate::objects::Qp;
 use crate::report::{explain, pointer, status, warn};
 use crate::warnings::Warnings;
 use crate::{address, cq, cq_ex, domain, flow, memory, poll, post, qp, qp_attr, query, srq};
@@ -175,7 +175,6 @@ unsafe extern "C" fn async_event(context: *mut ibv_context, event: &ibv_async_ev
         // SAFETY: the event's type says what its element is.
         unsafe {
             match kind {
-                event::SRQ_LIMIT_REACHED => Srq::state(element.cast()).srq.note_event(kind),
                 event::DEVICE_FATAL => {
                     Context::state(context).live_qps().iter().for_each(|qp| qp.note_event(kind))
                 }

@@ -149,7 +149,7 @@ layout! {
     }
 
     /// The page through which the driver steers doorbell pacing.
-    struct PacingData: 28 {
+    struct PacingData: 32 {
         0 do_pacing: u32,
         4 pacing_threshold: u32,
         8 alarm_threshold: u32,
@@ -157,5 +157,6 @@ layout! {
         16 fifo_room_mask: u32,
         20 fifo_room_shift: u32,
         24 register_offset: u32,
+        28 dev_err_state: u32,
     }
 }

@@ -142,18 +142,16 @@ impl Drop for Object {
 impl Uverbs {
     /// Whether `error` came because the device is gone, and all its objects with it.
     ///
-    /// Firmware failures give `EIO` too, so ask again with a command that needs no firmware.
+    /// Firmware failures give `EIO` too, so the errno alone does not tell.
     pub fn is_removal(&self, error: &Error) -> bool {
-        let is_eio = |error: &Error| error.errno() == libc::EIO;
+        error.errno() == libc::EIO && self.is_removed()
+    }
+
+    /// Whether the device is gone, by a command that needs no firmware.
+    pub fn is_removed(&self) -> bool {
         // SAFETY: the request holds no address.
-        let query = || unsafe {
-            self.execute::<QueryDeviceReply, ()>(
-                "query_device",
-                QUERY_DEVICE,
-                &Bare::default(),
-                &(),
-            )
-        };
-        is_eio(error) && query().is_err_and(|error| is_eio(&error))
+        let outcome: Result<(QueryDeviceReply, ())> =
+            unsafe { self.execute("query_device", QUERY_DEVICE, &Bare::default(), &()) };
+        outcome.is_err_and(|error| error.errno() == libc::EIO)
     }
 }

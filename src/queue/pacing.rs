@@ -2,6 +2,7 @@
 
 use std::mem::offset_of;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::abi::driver::{PacingData, alloc_page};
@@ -10,13 +11,15 @@ use crate::kernel::pages::Page;
 use crate::kernel::uverbs::Uverbs;
 
 const LONGEST_PAUSE_MICROS: u32 = 128;
-/// A FIFO that stays full this long belongs to a dead or removed device, whose register is stuck.
+/// A FIFO that stays full this long belongs to a device whose register is stuck.
 const PATIENCE: Duration = Duration::from_millis(500);
 
 pub struct Pacing {
     data: Page,
     registers: Page,
     uverbs: Arc<Uverbs>,
+    /// Unloading the driver leaves `dev_err_state` clear, and the register at "no room".
+    removed: AtomicBool,
 }
 
 macro_rules! setting {
@@ -29,7 +32,7 @@ impl Pacing {
     pub fn new(uverbs: &Arc<Uverbs>) -> Result<Self> {
         let (data, _) = uverbs.alloc_page("open_device", alloc_page::TYPE_PACING_DATA)?;
         let (registers, _) = uverbs.alloc_page("open_device", alloc_page::TYPE_PACING_REGISTERS)?;
-        Ok(Self { data, registers, uverbs: uverbs.clone() })
+        Ok(Self { data, registers, uverbs: uverbs.clone(), removed: false.into() })
     }
 
     /// Where the kernel says how many of 65,536 doorbells should look at the FIFO first.
@@ -50,7 +53,7 @@ impl Pacing {
             return;
         }
         let (mut started, mut window) = (None, 1);
-        loop {
+        while setting!(self.dev_err_state) == 0 && !self.removed.load(Ordering::Relaxed) {
             let occupancy = self.occupancy();
             if occupancy <= setting!(self.pacing_threshold) {
                 return;
@@ -58,6 +61,9 @@ impl Pacing {
             let waited = started.get_or_insert_with(Instant::now).elapsed();
             if waited > PATIENCE {
                 return;
+            }
+            if window == 1 && occupancy == setting!(self.fifo_max_depth) {
+                self.removed.store(self.uverbs.is_removed(), Ordering::Relaxed);
             }
             if (1..occupancy).contains(&setting!(self.alarm_threshold)) {
                 // The alarm is advice. If it is lost, waiting is still right.

@@ -31,6 +31,24 @@ pub enum WqeMode {
     Variable,
 }
 
+impl Chip {
+    /// The generation of a `CHIP_NUM_*` of Linux's `bnxt.h`. Later chips have other WQEs and CQEs.
+    pub(crate) fn from_number(number: u16) -> Result<Self> {
+        match number {
+            0x16c8..=0x16ca | 0x16cd..=0x16d2 | 0x16d5..=0x16db | 0x16df | 0x16e0 => Ok(Self::P4),
+            0xc452 | 0xc454 | 0xd730 | 0xd802 | 0xd804 | 0xd808 => Ok(Self::P4),
+            0x1750..=0x1752 => Ok(Self::P5),
+            0x1760 | 0xd818 => Ok(Self::P7),
+            _ => {
+                let what = if matches!(number, 0x1770 | 0x1778) { "a P8" } else { "unknown" };
+                let reason =
+                    format!("chip {number:#06x} is {what}; this provider drives P4, P5 and P7");
+                Err(Error::unsupported("open_device", reason))
+            }
+        }
+    }
+}
+
 impl fmt::Display for Chip {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Debug::fmt(self, f)
@@ -69,9 +87,8 @@ impl Capabilities {
         let unknown = |what| Error::unsupported("open_device", format!("the kernel uses {what}"));
         let offered = |bit| reply.comp_mask & bit != 0;
         let chip = match offered(offers::CHIP_ID).then_some(reply.chip_id0 as u16) {
-            Some(0x1750..=0x1752) => Chip::P5,
-            Some(0x1760 | 0xd818) => Chip::P7,
-            _ => Chip::P4,
+            Some(number) => Chip::from_number(number)?,
+            None => Chip::P4,
         };
         let wqe_mode = match offered(offers::WQE_MODE).then_some(reply.mode) {
             None | Some(driver::MODE_STATIC) => WqeMode::Static,
@@ -126,6 +143,17 @@ mod tests {
     fn chip_revision_and_unknown_bits_are_ignored() {
         let found = Capabilities::negotiate(&reply(0xff00_0003, 0x0102_d818, 1)).unwrap();
         assert_eq!((found.chip, found.wqe_mode), (Chip::P7, WqeMode::Variable));
+    }
+
+    #[test]
+    fn chips_go_by_their_numbers() {
+        for number in [0x16c8, 0x16cd, 0x16d7, 0x16db, 0x16e0, 0xc454, 0xd730, 0xd808] {
+            assert_eq!(Chip::from_number(number).unwrap(), Chip::P4);
+        }
+        for number in [0, 0x16cb, 0x1753, 0x1770, 0x1778, 0x1780] {
+            let error = Chip::from_number(number).unwrap_err().to_string();
+            assert!(error.contains(&format!("chip {number:#06x}")), "{error}");
+        }
     }
 
     #[test]

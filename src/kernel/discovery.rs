@@ -75,9 +75,19 @@ impl SysfsDevice {
     /// udev renames devices, so the name alone does not tell.
     pub fn is_bnxt_re(&self) -> bool {
         match self.attribute("device/modalias") {
+            _ if self.has_other_driver() => false,
             Some(alias) if alias.starts_with("pci:") => alias["pci:".len()..].starts_with(BROADCOM),
             Some(alias) if alias.starts_with("auxiliary:bnxt_en.") => true,
             _ => self.name.starts_with("bnxt_re"),
+        }
+    }
+
+    /// Whether sysfs shows that another driver has it, as Broadcom's own bng_re may.
+    pub fn has_other_driver(&self) -> bool {
+        let uevent = self.attribute("device/uevent").unwrap_or_default();
+        match uevent.lines().find_map(|line| line.strip_prefix("DRIVER=")) {
+            Some(driver) => !driver.starts_with("bnxt_"),
+            None => self.name.starts_with("bng_re"),
         }
     }
 
@@ -98,5 +108,41 @@ impl SysfsDevice {
             Some(GidEntry { index, gid, roce_v2, interface: read("gid_attrs/ndevs") })
         };
         (0..=u8::MAX).take(table_length as usize).filter_map(entry)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A machine whose one device has this `uevent`, and Broadcom's PCI id.
+    struct Machine(&'static str);
+
+    impl Host for Machine {
+        fn read_sysfs(&self, path: &str) -> io::Result<String> {
+            Ok(if path.ends_with("uevent") { self.0 } else { "pci:v000014E4d00001780" }.into())
+        }
+
+        fn list_sysfs(&self, _: &str) -> io::Result<Vec<String>> {
+            Err(io::ErrorKind::NotFound.into())
+        }
+
+        fn open(&self, _: &str) -> io::Result<Box<dyn DeviceFile>> {
+            Err(io::ErrorKind::NotFound.into())
+        }
+    }
+
+    #[test]
+    fn a_broadcom_device_of_another_driver_is_not_ours() {
+        for (name, uevent, ours) in [
+            ("rocep1s0", "DRIVER=bnxt_en\nPCI_CLASS=20000\n", true),
+            ("rocep1s0", "DRIVER=bng_en\nPCI_CLASS=20000\n", false),
+            ("rocep1s0", "", true),
+            ("bng_re0", "", false),
+        ] {
+            let (host, node) = (Arc::new(Machine(uevent)), "uverbs0".into());
+            let device = SysfsDevice { host, name: name.into(), node, driver_abi: 1 };
+            assert_eq!(device.is_bnxt_re(), ours, "{name} with {uevent:?}");
+        }
     }
 }

@@ -2,14 +2,15 @@
 
 use std::ffi::CStr;
 use std::os::fd::{BorrowedFd, IntoRawFd};
-use std::sync::{Once, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 
 use bnxt_re::abi::capabilities::check_driver_abi;
 use bnxt_re::abi::driver::ABI_VERSION;
 use bnxt_re::abi::ioctl::DRIVER_BNXT_RE;
 use bnxt_re::abi::libibverbs::DECLINING;
 use bnxt_re::abi::uverbs::event;
-use bnxt_re::kernel::linux::Node;
+use bnxt_re::kernel::discovery::SysfsDevice;
+use bnxt_re::kernel::linux::{Linux, Node};
 use bnxt_re::{Error, resource};
 use libc::{c_int, c_void};
 
@@ -75,14 +76,24 @@ unsafe extern "C" fn match_device(device: &verbs_sysfs_dev) -> bool {
     if device.matched.is_null() || ![UNKNOWN_DRIVER, DRIVER_BNXT_RE].contains(&device.driver_id) {
         return false;
     }
-    let Err(error) = check_driver_abi(device.abi_ver) else {
+    // SAFETY: the name is a C string.
+    let name = unsafe { CStr::from_ptr(device.ibdev_name.as_ptr()) }.to_string_lossy().into();
+    let sysfs = SysfsDevice {
+        host: Arc::new(Linux),
+        name,
+        node: String::new(),
+        driver_abi: device.abi_ver,
+    };
+    // Broadcom's PCI id is in the table, and bng_re's devices have it too.
+    if device.driver_id == UNKNOWN_DRIVER && sysfs.has_other_driver() {
+        return false;
+    }
+    let Err(error) = check_driver_abi(sysfs.driver_abi) else {
         return true;
     };
     // libibverbs asks more than once.
     static SAID: Once = Once::new();
-    // SAFETY: the name is a C string.
-    let name = unsafe { CStr::from_ptr(device.ibdev_name.as_ptr()) }.to_string_lossy();
-    SAID.call_once(|| warn(format_args!("leaving {name} to other providers: {error}")));
+    SAID.call_once(|| warn(format_args!("leaving {} to other providers: {error}", sysfs.name)));
     false
 }
 
@@ -110,7 +121,11 @@ unsafe extern "C" fn alloc_context(
             }
             let node = Box::new(Node(BorrowedFd::borrow_raw(cmd_fd)));
             let (resources, async_fd) =
-                resource::context::Context::open(node).inspect_err(|_| {
+                resource::context::Context::open(node).inspect_err(|error| {
+                    // Only an open device tells its chip, and an errno could not name that.
+                    if matches!(error, Error::Unsupported { .. }) {
+                        warn(format_args!("{error}"));
+                    }
                     (library.uninit_context)(whole);
                     libc::free(whole);
                 })?;

@@ -102,7 +102,9 @@ impl Capabilities {
             chip,
             wqe_mode,
             exact_depths: offered(offers::EXACT_DEPTHS),
-            msn_table: offered(offers::MSN_TABLE),
+            // Linux 6.8 to 6.10 give P7 static WQEs and an MSN table, and have no bit for it.
+            msn_table: offered(offers::MSN_TABLE)
+                || (chip, wqe_mode) == (Chip::P7, WqeMode::Static),
             push: offered(offers::PUSH) && chip != Chip::P4,
             pacing: offered(offers::PACING),
             rate_limit: offered(offers::RATE_LIMIT),

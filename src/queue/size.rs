@@ -13,6 +13,8 @@ const RESERVED_WQES: u32 = 128;
 const MAX_RING_ENTRIES: u32 = 1 << 16;
 /// The NIC is told a variable ring's size in these steps.
 const SLOT_STEP: u32 = 256;
+/// The last such step at which no index can be 0xFFFF, which a terminal CQE uses for "none".
+const MAX_VARIABLE_SLOTS: u32 = MAX_RING_ENTRIES - SLOT_STEP;
 const STATIC_SGES: u32 = STATIC_SLOTS - HEADER_SLOTS;
 
 /// The most that can be asked of a device.
@@ -106,7 +108,7 @@ impl Sizer {
         });
         let queue_depth = device.max_qp_wr.min(match capabilities.wqe_mode {
             WqeMode::Static => MAX_RING_ENTRIES - RESERVED_WQES - 1,
-            WqeMode::Variable => (MAX_RING_ENTRIES - 1) / (HEADER_SLOTS + 1),
+            WqeMode::Variable => (MAX_VARIABLE_SLOTS - 1) / (HEADER_SLOTS + 1),
         });
         let reads_in_flight = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom);
         let limits = Limits {
@@ -157,10 +159,10 @@ impl Sizer {
             // The kernel asks for no reserve here, so the largest queues go without.
             WqeMode::Variable => {
                 let largest = HEADER_SLOTS + sges.max(inline_bytes.div_ceil(SLOT_BYTES));
-                let most = (MAX_RING_ENTRIES - 1) / largest;
+                let most = (MAX_VARIABLE_SLOTS - 1) / largest;
                 within(VERB, "max_send_wr at this WQE size", send_depth, 0..=most)?;
                 let wqes = self.round(send_depth + spare);
-                let slots = (wqes * largest).next_multiple_of(SLOT_STEP).min(MAX_RING_ENTRIES);
+                let slots = (wqes * largest).next_multiple_of(SLOT_STEP).min(MAX_VARIABLE_SLOTS);
                 (slots, slots, send_depth.max((slots / largest).min(wqes) - spare))
             }
         };

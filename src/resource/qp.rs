@@ -14,7 +14,7 @@ use crate::abi::qp_state::QpType;
 use crate::abi::uverbs::CreateQp;
 use crate::cq::link::{Handle, InOrder, Link, Receives};
 use crate::cq::mailbox::Mail;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kernel::object::Object;
 use crate::queue::doorbell::Doorbell;
 use crate::queue::memory::{Allocator, Pages};
@@ -97,7 +97,8 @@ impl<T: Held> QpRequirements<'_, T> {
         };
         // SAFETY: the QP frees the pages only after it is destroyed.
         let (object, reply, QpReply { qp_id, .. }) =
-            unsafe { context.uverbs.create_qp(&self.command(&send_size, &recv_size), &driver) }?;
+            unsafe { context.uverbs.create_qp(&self.command(&send_size, &recv_size), &driver) }
+                .map_err(|error| explain_refusal(error, &send_size))?;
 
         let (send_shadow, send_producer, send_consumer) = shadow(send_size.depth);
         let (recv_shadow, recv_producer, recv_consumer) = shadow(recv_size.depth);
@@ -156,4 +157,14 @@ impl<T: Held> QpRequirements<'_, T> {
             Ok(NewQp { qp, send: SendRing::new(parts), recv })
         }
     }
+}
+
+/// The kernel does not tell its inline limit, and every other size has been checked.
+fn explain_refusal(error: Error, size: &SendSize) -> Error {
+    const OLD_INLINE_LIMIT: u32 = 96;
+    if error.errno() != libc::EINVAL || size.inline_bytes <= OLD_INLINE_LIMIT {
+        return error;
+    }
+    let attribute = "max_inline_data, under this kernel or firmware,";
+    Error::limit(VERB, attribute, size.inline_bytes.into(), OLD_INLINE_LIMIT.into())
 }

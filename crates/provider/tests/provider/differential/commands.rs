@@ -53,7 +53,8 @@ pub fn from_command(number: &str, parts: &[&str]) -> Option<String> {
         }
         CREATE_SRQ => {
             let srq: CreateSrq = read(core);
-            format!("create_srq {:?}", [srq.max_wr, srq.max_sge, srq.srq_limit])
+            // Not the limit: we always send 1, so that every kernel enables arming.
+            format!("create_srq {:?}", [srq.max_wr, srq.max_sge])
         }
         CREATE_AH => format!("{:?}", read::<CreateAh>(core).attr),
         MODIFY_QP | EX_MODIFY_QP => format!("{:?}", ModifyQp { qp_handle: 0, ..read(core) }),
@@ -85,7 +86,7 @@ pub fn from_method(id: &str, parts: &[&str]) -> Option<String> {
             attributes.contains_key(&3),
             &attributes[&DRIVER],
         ),
-        "5.0" => format!("create_srq {:?}", [5, 6, 7].map(number)),
+        "5.0" => format!("create_srq {:?}", [5, 6].map(number)),
         "1.0" => "dealloc_pd".into(),
         "3.1" => "destroy_cq".into(),
         "4.1" => "destroy_qp".into(),

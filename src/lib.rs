@@ -36,6 +36,8 @@ mod awaiting;
 mod connect;
 #[doc(hidden)]
 pub mod cq;
+#[doc(hidden)]
+pub mod driver;
 mod error;
 #[doc(hidden)]
 pub mod kernel;

@@ -1,12 +1,7 @@
-//! Context negotiation: what the kernel's reply means for the rings.
-//!
-//! This is the seam between a kernel driver's control structs and everything else. Nothing above
-//! it looks at a context reply.
+//! What a context learns from its kernel driver, in a form that is the same for every driver.
 
 use std::fmt;
 
-use super::driver::{self, ContextReply, ContextRequest, offers, wants};
-use super::hardware::Cqe;
 use crate::error::{Error, Result};
 
 /// A generation of the adapter.
@@ -64,88 +59,43 @@ impl fmt::Display for WqeMode {
     }
 }
 
+impl WqeMode {
+    /// The mode with this number in a context reply.
+    pub(crate) fn from_number(number: u32) -> Result<Self> {
+        match number {
+            0 => Ok(Self::Static),
+            1 => Ok(Self::Variable),
+            _ => Err(Error::unsupported(
+                "open_device",
+                format!("the kernel uses WQE mode {number}; only 0 and 1 are known"),
+            )),
+        }
+    }
+}
+
+/// The chip, and the rules by which its kernel driver sizes rings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capabilities {
     pub chip: Chip,
     pub wqe_mode: WqeMode,
     /// The kernel does not round depths up to powers of two.
     pub exact_depths: bool,
+    /// RC send rings have an MSN table, and not a PSN table.
     pub msn_table: bool,
-    pub push: bool,
-    pub pacing: bool,
+    /// Send WQEs that stay unused, or else the NIC may complete out of order.
+    pub reserved_wqes: u32,
     pub rate_limit: bool,
     pub max_cq_depth: u32,
 }
 
 impl Capabilities {
-    pub const REQUEST: ContextRequest =
-        ContextRequest { comp_mask: wants::EXACT_DEPTHS | wants::VARIABLE_WQES };
-
-    /// Reads a reply that was zeroed beforehand, so that what an old kernel leaves out means
-    /// static WQEs, rounded depths and P4.
-    pub fn negotiate(reply: &ContextReply) -> Result<Self> {
-        let unknown = |what| Error::unsupported("open_device", format!("the kernel uses {what}"));
-        let offered = |bit| reply.comp_mask & bit != 0;
-        let chip = match offered(offers::CHIP_ID).then_some(reply.chip_id0 as u16) {
-            Some(number) => Chip::from_number(number)?,
-            None => Chip::P4,
-        };
-        let wqe_mode = match offered(offers::WQE_MODE).then_some(reply.mode) {
-            None | Some(driver::MODE_STATIC) => WqeMode::Static,
-            Some(driver::MODE_VARIABLE) => WqeMode::Variable,
-            Some(mode) => return Err(unknown(format!("WQE mode {mode}; only 0 and 1 are known"))),
-        };
-        if reply.cqe_size as usize != size_of::<Cqe>() {
-            return Err(unknown(format!("CQEs of {} bytes; only 32 is known", reply.cqe_size)));
-        }
-        Ok(Self {
-            chip,
-            wqe_mode,
-            exact_depths: offered(offers::EXACT_DEPTHS),
-            // Linux 6.8 to 6.10 give P7 static WQEs and an MSN table, and have no bit for it.
-            msn_table: offered(offers::MSN_TABLE)
-                || (chip, wqe_mode) == (Chip::P7, WqeMode::Static),
-            push: offered(offers::PUSH) && chip != Chip::P4,
-            pacing: offered(offers::PACING),
-            rate_limit: offered(offers::RATE_LIMIT),
-            max_cq_depth: reply.max_cq_depth,
-        })
-    }
-}
-
-/// Refuses a kernel driver whose control structs are not the ones in [`driver`].
-pub fn check_driver_abi(version: u32) -> Result<()> {
-    let reason = match version {
-        driver::ABI_VERSION => return Ok(()),
-        _ if driver::OUT_OF_TREE_ABI_VERSIONS.contains(&version) => format!(
-            "kernel ABI {version} is that of Broadcom's out-of-tree bnxt_re driver, which needs \
-             Broadcom's libbnxt_re; this provider serves the kernel's own driver (ABI 1)"
-        ),
-        _ => format!("kernel ABI {version} is unknown; this provider serves ABI 1"),
-    };
-    Err(Error::unsupported("open_device", reason))
+    /// The usual [`reserved_wqes`](Self::reserved_wqes).
+    pub const RESERVED_WQES: u32 = 128;
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn reply(comp_mask: u64, chip_id0: u32, mode: u32) -> ContextReply {
-        ContextReply { cqe_size: 32, comp_mask, chip_id0, mode, ..Default::default() }
-    }
-
-    #[test]
-    fn fields_count_only_with_their_bit() {
-        let found = Capabilities::negotiate(&reply(0, 0x1760, 1)).unwrap();
-        assert_eq!((found.chip, found.wqe_mode), (Chip::P4, WqeMode::Static));
-        assert!(!found.exact_depths && !found.msn_table);
-    }
-
-    #[test]
-    fn chip_revision_and_unknown_bits_are_ignored() {
-        let found = Capabilities::negotiate(&reply(0xff00_0003, 0x0102_d818, 1)).unwrap();
-        assert_eq!((found.chip, found.wqe_mode), (Chip::P7, WqeMode::Variable));
-    }
 
     #[test]
     fn chips_go_by_their_numbers() {
@@ -156,11 +106,5 @@ mod tests {
             let error = Chip::from_number(number).unwrap_err().to_string();
             assert!(error.contains(&format!("chip {number:#06x}")), "{error}");
         }
-    }
-
-    #[test]
-    fn unknown_mode_is_refused() {
-        let error = Capabilities::negotiate(&reply(3, 0x1760, 2)).unwrap_err();
-        assert!(error.to_string().contains("WQE mode 2"), "{error}");
     }
 }

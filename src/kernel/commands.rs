@@ -14,13 +14,6 @@ use crate::abi::qp_state::QpMask;
 use crate::abi::uverbs::{command::*, *};
 use crate::error::Result;
 
-/// What GET_CONTEXT gives.
-pub struct Opened<D> {
-    pub async_events: OwnedFd,
-    pub completion_vectors: u32,
-    pub driver: D,
-}
-
 /// A range of a dma-buf, and the address by which requests will name its start.
 pub struct DmaBuf<'a> {
     pub fd: BorrowedFd<'a>,
@@ -45,13 +38,25 @@ impl Uverbs {
         Object::new(self.clone(), kind, handle)
     }
 
-    pub fn get_context<D: Reply>(&self, driver: &impl Request) -> Result<Opened<D>> {
+    fn own_queue(
+        self: &Arc<Self>,
+        kind: Kind,
+        handle: u32,
+        rings: &Arc<impl Send + Sync + 'static>,
+    ) -> Object {
+        let object = self.own(kind, handle);
+        object.pin(rings);
+        object
+    }
+
+    /// Returns the async event descriptor and the number of completion vectors too.
+    pub fn get_context<D: Reply>(&self, driver: &impl Request) -> Result<(OwnedFd, u32, D)> {
         // SAFETY: no driver takes an address here.
         let (reply, driver): (GetContextReply, D) =
             unsafe { self.execute("open_device", GET_CONTEXT, &Bare::default(), driver) }?;
         // SAFETY: the kernel has just opened the descriptor for us.
         let async_events = unsafe { OwnedFd::from_raw_fd(reply.async_fd) };
-        Ok(Opened { async_events, completion_vectors: reply.num_comp_vectors, driver })
+        Ok((async_events, reply.num_comp_vectors, driver))
     }
 
     pub fn query_device(&self) -> Result<QueryDeviceReply> {
@@ -122,20 +127,21 @@ impl Uverbs {
     }
 
     /// # Safety
-    /// A ring named in `driver` must stay mapped until the CQ is destroyed.
+    /// A ring named in `driver` must stay mapped as long as `rings` lives, which the object keeps.
     pub unsafe fn create_cq<D: Reply>(
         self: &Arc<Self>,
         request: &CreateCq,
         driver: &impl Request,
+        rings: &Arc<impl Send + Sync + 'static>,
     ) -> Result<(Object, D)> {
         // SAFETY: passed on to the caller.
         let (reply, driver): (CreateCqReply, D) =
             unsafe { self.execute("create_cq", CREATE_CQ, request, driver) }?;
-        Ok((self.own(Kind::Cq, reply.cq_handle), driver))
+        Ok((self.own_queue(Kind::Cq, reply.cq_handle, rings), driver))
     }
 
     /// # Safety
-    /// As for [`create_cq`](Self::create_cq).
+    /// A ring named in `driver` must stay mapped until the CQ is destroyed.
     pub unsafe fn resize_cq<D: Reply>(
         &self,
         cq_handle: u32,
@@ -148,22 +154,23 @@ impl Uverbs {
         replies.map(|(_, driver): (ResizeCqReply, D)| driver)
     }
 
-    /// Polls in the kernel. To bnxt_re it means that the old ring of a resize is drained.
+    /// Polls in the kernel.
     pub fn poll_cq(&self, cq_handle: u32) -> Result<PollCqReply> {
         self.plain("poll_cq", POLL_CQ, &PollCq { response: 0, cq_handle, ne: 1 })
     }
 
     /// # Safety
-    /// Rings named in `driver` must stay mapped until the QP is destroyed.
+    /// As for [`create_cq`](Self::create_cq).
     pub unsafe fn create_qp<D: Reply>(
         self: &Arc<Self>,
         request: &CreateQp,
         driver: &impl Request,
+        rings: &Arc<impl Send + Sync + 'static>,
     ) -> Result<(Object, CreateQpReply, D)> {
         // SAFETY: passed on to the caller.
         let (reply, driver): (CreateQpReply, D) =
             unsafe { self.execute("create_qp", CREATE_QP, request, driver) }?;
-        Ok((self.own(Kind::Qp, reply.qp_handle), reply, driver))
+        Ok((self.own_queue(Kind::Qp, reply.qp_handle, rings), reply, driver))
     }
 
     pub fn modify_qp(&self, request: &ExModifyQp) -> Result<()> {
@@ -179,26 +186,33 @@ impl Uverbs {
     }
 
     /// # Safety
-    /// A ring named in `driver` must stay mapped until the SRQ is destroyed.
+    /// As for [`create_cq`](Self::create_cq).
     pub unsafe fn create_srq<D: Reply>(
         self: &Arc<Self>,
         request: &CreateSrq,
         driver: &impl Request,
+        rings: &Arc<impl Send + Sync + 'static>,
     ) -> Result<(Object, D)> {
         // SAFETY: passed on to the caller.
         let (reply, driver): (CreateSrqReply, D) =
             unsafe { self.execute("create_srq", CREATE_SRQ, request, driver) }?;
-        Ok((self.own(Kind::Srq, reply.srq_handle), driver))
+        Ok((self.own_queue(Kind::Srq, reply.srq_handle, rings), driver))
     }
 
     pub fn query_srq(&self, handle: u32) -> Result<QuerySrqReply> {
         self.plain("query_srq", QUERY_SRQ, &HandleWithReply { handle, ..Default::default() })
     }
 
-    pub fn create_ah(self: &Arc<Self>, pd_handle: u32, attr: AhAttr) -> Result<Object> {
+    pub fn create_ah<D: Reply>(
+        self: &Arc<Self>,
+        pd_handle: u32,
+        attr: AhAttr,
+    ) -> Result<(Object, D)> {
         let request = CreateAh { pd_handle, attr, ..Default::default() };
-        let Handle { handle } = self.plain("create_ah", CREATE_AH, &request)?;
-        Ok(self.own(Kind::Ah, handle))
+        // SAFETY: the request holds no address.
+        let (Handle { handle }, driver) =
+            unsafe { self.execute("create_ah", CREATE_AH, &request, &()) }?;
+        Ok((self.own(Kind::Ah, handle), driver))
     }
 
     pub fn create_flow(self: &Arc<Self>, flow: &CreateFlow, specs: &[u8]) -> Result<Object> {

@@ -1,7 +1,7 @@
 //! Device discovery and commands to `/dev/infiniband`.
 
 pub mod boundary;
-mod call;
+pub(crate) mod call;
 pub mod commands;
 pub mod discovery;
 pub mod events;

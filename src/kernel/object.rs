@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::call::Call;
 use super::uverbs::{Reply, Request, Uverbs};
-use crate::abi::driver::toggle_page;
+use crate::abi::ioctl::{DRIVER_NAMESPACE, Method};
 use crate::abi::uverbs::{command::*, *};
 use crate::error::{Error, Result};
 
@@ -20,7 +20,8 @@ pub(super) enum Kind {
     Srq,
     Ah,
     Flow,
-    TogglePage,
+    /// One of the driver's own, with the method that destroys it.
+    Driver(Method),
 }
 
 /// How many events the kernel handed out for an object that is now destroyed.
@@ -37,11 +38,27 @@ pub struct Object {
     /// The process that made it.
     process: u32,
     alive: Mutex<bool>,
+    /// Memory that the device uses until the object is destroyed.
+    pinned: Mutex<Vec<Arc<dyn Send + Sync>>>,
 }
 
 impl Object {
     pub(super) fn new(uverbs: Arc<Uverbs>, kind: Kind, handle: u32) -> Self {
-        Self { uverbs, kind, handle, process: std::process::id(), alive: Mutex::new(true) }
+        let (process, alive) = (std::process::id(), Mutex::new(true));
+        Self { uverbs, kind, handle, process, alive, pinned: Mutex::default() }
+    }
+
+    /// Owns an object of the driver's own, which the method `destroy` destroys.
+    pub(crate) fn of_driver(uverbs: Arc<Uverbs>, destroy: Method, handle: u32) -> Self {
+        Self::new(uverbs, Kind::Driver(destroy), handle)
+    }
+
+    /// Keeps `memory` until the object is dropped, and for ever if the kernel will not destroy it.
+    pub(crate) fn pin(&self, memory: &Arc<impl Send + Sync + 'static>) {
+        let (memory, mut pinned) = (memory.clone() as Arc<_>, self.pinned.lock());
+        if !pinned.iter().any(|other| Arc::ptr_eq(other, &memory)) {
+            pinned.push(memory);
+        }
     }
 
     pub fn handle(&self) -> u32 {
@@ -119,10 +136,10 @@ impl Object {
                 let request = Flow { comp_mask: 0, flow_handle: handle };
                 without_events(self.issue("destroy_flow", EX_DESTROY_FLOW, &request))
             }
-            Kind::TogglePage => {
-                let call = Call::new(toggle_page::RELEASE).object(toggle_page::HANDLE, handle);
+            Kind::Driver(destroy) => {
+                let call = Call::new(destroy).object(DRIVER_NAMESPACE, handle);
                 // SAFETY: the call holds no address.
-                without_events(unsafe { self.uverbs.call("release_toggle_page", call) }.map(drop))
+                without_events(unsafe { self.uverbs.call("release_page", call) }.map(drop))
             }
         }
     }
@@ -135,7 +152,8 @@ impl Object {
 
 impl Drop for Object {
     fn drop(&mut self) {
-        self.destroy_before(());
+        let pinned = std::mem::take(self.pinned.get_mut());
+        self.destroy_before(pinned);
     }
 }
 

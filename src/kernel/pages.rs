@@ -1,16 +1,11 @@
-//! The pages that the bnxt_re driver shares with a context, and its own ioctl methods.
+//! Pages that the kernel driver or the device shares with a context.
 #![expect(unsafe_code, reason = "device pages")]
 
-use std::sync::Arc;
-
 use memmap2::MmapRaw;
-use zerocopy::IntoBytes;
 
-use super::call::Call;
 use super::linux::page_size;
-use super::object::{Kind, Object};
+use super::object::Object;
 use super::uverbs::Uverbs;
-use crate::abi::driver::{NOTIFY_DRIVER, alloc_page, toggle_page};
 use crate::error::{Error, Result};
 
 /// One mapped page of the kernel or the device.
@@ -34,10 +29,15 @@ impl Page {
 pub struct TogglePage {
     page: Page,
     offset: usize,
-    _handle: Object,
+    _handle: Option<Object>,
 }
 
 impl TogglePage {
+    /// `handle` is the kernel's object for the page, where there is one to release.
+    pub fn new(page: Page, offset: usize, handle: Option<Object>) -> Self {
+        Self { page, offset, _handle: handle }
+    }
+
     pub fn toggle(&self) -> u32 {
         self.page.read(self.offset)
     }
@@ -46,48 +46,5 @@ impl TogglePage {
 impl Uverbs {
     pub fn map_page(&self, verb: &'static str, offset: u64, writable: bool) -> Result<Page> {
         self.file().map(offset, page_size(), writable).map(Page).map_err(Error::kernel(verb))
-    }
-
-    /// Allocates and maps a page that lasts as long as the context. Returns its DPI too.
-    pub fn alloc_page(&self, verb: &'static str, page_type: u64) -> Result<(Page, u32)> {
-        use alloc_page::*;
-        let (mut offset, mut length, mut dpi) = (0u64, 0u32, 0u32);
-        let call = Call::new(METHOD)
-            .creates(HANDLE)
-            .constant(TYPE, page_type)
-            .output(MMAP_OFFSET, offset.as_mut_bytes())
-            .output(MMAP_LENGTH, length.as_mut_bytes())
-            .output(DPI, dpi.as_mut_bytes());
-        // SAFETY: the inputs hold no address.
-        unsafe { self.call(verb, call) }?;
-        Ok((self.map_page(verb, offset, page_type != TYPE_PACING_DATA)?, dpi))
-    }
-
-    pub fn toggle_page(
-        self: &Arc<Self>,
-        verb: &'static str,
-        queue_type: u64,
-        queue_id: u32,
-    ) -> Result<TogglePage> {
-        use toggle_page::*;
-        let (mut page, mut offset, mut length) = (0u64, 0u32, 0u32);
-        let call = Call::new(GET)
-            .creates(HANDLE)
-            .constant(TYPE, queue_type)
-            .input(QUEUE_ID, queue_id.as_bytes())
-            .output(MMAP_PAGE, page.as_mut_bytes())
-            .output(MMAP_LENGTH, length.as_mut_bytes())
-            .output(OFFSET_IN_PAGE, offset.as_mut_bytes());
-        // SAFETY: the inputs hold no address.
-        let handle = unsafe { self.call(verb, call) }?;
-        let handle = Object::new(self.clone(), Kind::TogglePage, handle);
-        let page = self.map_page(verb, page, false)?;
-        Ok(TogglePage { page, offset: offset as usize, _handle: handle })
-    }
-
-    /// Tells the driver that the doorbell FIFO is nearly full.
-    pub fn raise_pacing_alarm(&self) -> Result<()> {
-        // SAFETY: the call holds no address.
-        unsafe { self.call("notify_driver", Call::new(NOTIFY_DRIVER)) }.map(drop)
     }
 }

@@ -58,7 +58,7 @@ impl Uverbs {
 
     /// # Safety
     /// As for [`Call::make`].
-    pub(super) unsafe fn call(&self, verb: &'static str, call: Call<'_>) -> Result<u32> {
+    pub(crate) unsafe fn call(&self, verb: &'static str, call: Call<'_>) -> Result<u32> {
         // SAFETY: passed on to the caller.
         let made = self.open_file().and_then(|file| unsafe { call.make(file, self.driver_id) });
         made.map_err(Error::kernel(verb))

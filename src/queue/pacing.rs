@@ -1,12 +1,10 @@
 //! Doorbell pacing: holding back while the NIC's doorbell FIFO is too full.
 
-use std::mem::offset_of;
+use std::num::NonZero;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::abi::driver::{PacingData, alloc_page};
-use crate::error::Result;
 use crate::kernel::pages::Page;
 use crate::kernel::uverbs::Uverbs;
 
@@ -14,9 +12,42 @@ const LONGEST_PAUSE_MICROS: u32 = 128;
 /// A FIFO that stays full this long belongs to a device whose register is stuck.
 const PATIENCE: Duration = Duration::from_millis(500);
 
+/// In every driver's page, the first word says how many of 65,536 doorbells should look at the FIFO.
+const DO_PACING: usize = 0;
+
+/// Where a driver's pacing page has its other words.
+pub struct PacingLayout {
+    pub pacing_threshold: Setting,
+    pub alarm_threshold: Setting,
+    pub dev_err_state: Setting,
+    pub register_offset: Setting,
+    pub fifo_max_depth: Setting,
+    pub fifo_room_mask: Setting,
+    pub fifo_room_shift: Setting,
+}
+
+/// One word of the pacing page.
+pub struct Setting {
+    pub offset: usize,
+    /// What a zero there stands for.
+    pub default: u32,
+}
+
+impl Setting {
+    pub const fn at(offset: usize) -> Self {
+        Self { offset, default: 0 }
+    }
+
+    fn read(&self, page: &Page) -> u32 {
+        NonZero::new(page.read(self.offset)).map_or(self.default, NonZero::get)
+    }
+}
+
 pub struct Pacing {
     data: Page,
     registers: Page,
+    layout: PacingLayout,
+    alarm: Box<dyn Fn(&Uverbs) + Send + Sync>,
     uverbs: Arc<Uverbs>,
     /// Unloading the driver leaves `dev_err_state` clear, and the register at "no room".
     removed: AtomicBool,
@@ -24,20 +55,26 @@ pub struct Pacing {
 
 macro_rules! setting {
     ($pacing:ident.$field:ident) => {
-        $pacing.data.read(offset_of!(PacingData, $field))
+        $pacing.layout.$field.read(&$pacing.data)
     };
 }
 
 impl Pacing {
-    pub fn new(uverbs: &Arc<Uverbs>) -> Result<Self> {
-        let (data, _) = uverbs.alloc_page("open_device", alloc_page::TYPE_PACING_DATA)?;
-        let (registers, _) = uverbs.alloc_page("open_device", alloc_page::TYPE_PACING_REGISTERS)?;
-        Ok(Self { data, registers, uverbs: uverbs.clone(), removed: false.into() })
+    /// `alarm` tells the driver that the FIFO is nearly full. That is advice, so it may fail.
+    pub fn new(
+        uverbs: &Arc<Uverbs>,
+        data: Page,
+        registers: Page,
+        layout: PacingLayout,
+        alarm: impl Fn(&Uverbs) + Send + Sync + 'static,
+    ) -> Self {
+        let (alarm, uverbs) = (Box::new(alarm), uverbs.clone());
+        Self { data, registers, layout, alarm, uverbs, removed: false.into() }
     }
 
     /// Where the kernel says how many of 65,536 doorbells should look at the FIFO first.
     pub fn odds(&self) -> *const u32 {
-        self.data.at(offset_of!(PacingData, do_pacing))
+        self.data.at(DO_PACING)
     }
 
     fn occupancy(&self) -> u32 {
@@ -47,9 +84,9 @@ impl Pacing {
             .saturating_sub(room.wrapping_shr(setting!(self.fifo_room_shift)))
     }
 
-    /// If `dice` falls under the odds, waits for room with a random back-off.
-    pub fn wait(&self, dice: u32) {
-        if dice >= setting!(self.do_pacing) {
+    /// If the 16-bit `random` is under `do_pacing`, waits for room with a random back-off.
+    pub fn wait(&self, random: u32) {
+        if random >= self.data.read(DO_PACING) {
             return;
         }
         let (mut started, mut window) = (None, 1);
@@ -66,10 +103,9 @@ impl Pacing {
                 self.removed.store(self.uverbs.is_removed(), Ordering::Relaxed);
             }
             if (1..occupancy).contains(&setting!(self.alarm_threshold)) {
-                // The alarm is advice. If it is lost, waiting is still right.
-                let _ = self.uverbs.raise_pacing_alarm();
+                (self.alarm)(&self.uverbs);
             }
-            let jitter = waited.subsec_nanos().wrapping_add(dice) % window;
+            let jitter = waited.subsec_nanos().wrapping_add(random) % window;
             spin_for(Duration::from_micros(jitter.into()));
             window = (window * 2).min(LONGEST_PAUSE_MICROS);
         }

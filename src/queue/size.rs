@@ -7,8 +7,6 @@ use crate::abi::uverbs::QueryDeviceReply;
 use crate::error::{Result, within};
 use crate::wqe::retransmit::TableFormat;
 
-/// Send WQEs that stay unused, or else the NIC may complete out of order.
-const RESERVED_WQES: u32 = 128;
 /// CQEs and MSN entries name a place in the send ring in 16 bits.
 const MAX_RING_ENTRIES: u32 = 1 << 16;
 /// The NIC is told a variable ring's size in these steps.
@@ -107,7 +105,7 @@ impl Sizer {
             WqeMode::Variable => MAX_SGES as u32,
         });
         let queue_depth = device.max_qp_wr.min(match capabilities.wqe_mode {
-            WqeMode::Static => MAX_RING_ENTRIES - RESERVED_WQES - 1,
+            WqeMode::Static => MAX_RING_ENTRIES - capabilities.reserved_wqes - 1,
             WqeMode::Variable => (MAX_VARIABLE_SLOTS - 1) / (HEADER_SLOTS + 1),
         });
         let reads_in_flight = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom);
@@ -149,7 +147,7 @@ impl Sizer {
         within(VERB, "max_send_sge", wanted.send_sges, 0..=limits.sges)?;
         within(VERB, "max_inline_data", inline_bytes, 0..=limits.inline_bytes)?;
         let sges = wanted.send_sges.max(1);
-        let spare = RESERVED_WQES + 1;
+        let spare = capabilities.reserved_wqes + 1;
 
         let (entries, slots, depth) = match capabilities.wqe_mode {
             WqeMode::Static => {
@@ -233,13 +231,20 @@ impl Sizer {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::abi::driver::ContextReply;
 
     #[test]
     fn an_srq_maps_all_that_the_kernel_pins_for_firmware_with_more_sges() {
-        let reply = ContextReply { cqe_size: 32, ..Default::default() };
+        let capabilities = Capabilities {
+            chip: Chip::P4,
+            wqe_mode: WqeMode::Static,
+            exact_depths: false,
+            msn_table: false,
+            reserved_wqes: 128,
+            rate_limit: false,
+            max_cq_depth: 1,
+        };
         let device = QueryDeviceReply { max_srq_wr: 1000, max_srq_sge: 13, ..Default::default() };
-        let sizer = Sizer::new(Capabilities::negotiate(&reply).unwrap(), &device);
+        let sizer = Sizer::new(capabilities, &device);
         let size = sizer.shared_recv(255, 6).unwrap();
         assert_eq!((size.entries, size.entry_slots, size.bytes), (256, 8, 256 * 240));
     }

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::context::Context;
-use crate::abi::driver::{CqReply, CqRequest, toggle_page};
 use crate::abi::hardware::Cqe;
 use crate::abi::uverbs::CreateCq;
 use crate::cq::link::Handle;
 use crate::cq::mailbox::Mailbox;
 use crate::cq::poller::{Backing, Poller};
 use crate::cq::ring::CqRing;
+use crate::driver::NewQueue;
 use crate::error::{Error, Result, within};
 use crate::kernel::object::Object;
 use crate::queue::doorbell::Doorbell;
@@ -58,7 +58,8 @@ impl<T: Held> Cq<T> {
             0..=context.completion_vectors.saturating_sub(1),
         )?;
         let doorbells = context.doorbells()?.page;
-        let pages = Pages::new(VERB, size.entries as usize * size_of::<Cqe>(), wanted.allocator)?;
+        let bytes = size.entries as usize * size_of::<Cqe>();
+        let pages = Arc::new(Pages::new(VERB, bytes, wanted.allocator)?);
         let request = CreateCq {
             user_handle: wanted.user_handle,
             cqe: size.request,
@@ -66,13 +67,11 @@ impl<T: Held> Cq<T> {
             comp_channel: wanted.channel.unwrap_or(-1),
             ..Default::default()
         };
-        let driver =
-            CqRequest { ring: pages.address(), cq_handle: wanted.user_handle, comp_mask: 0 };
-        // SAFETY: the backing keeps the pages until the CQ is destroyed.
-        let (object, reply): (_, CqReply) = unsafe { context.uverbs.create_cq(&request, &driver) }?;
-        let (id, start) = (reply.cq_id, pages.start());
-        let backing = Arc::new(Backing::new(object, pages));
-        let toggle_page = context.toggle_page(VERB, reply.comp_mask, toggle_page::TYPE_CQ, id)?;
+        // SAFETY: the ring has the size that goes with the request.
+        let NewQueue { object, id, toggle_page } =
+            unsafe { context.driver.create_cq(&request, &pages) }?;
+        let start = pages.start();
+        let backing = Arc::new(Backing::new(context.driver.clone(), object, pages));
         // SAFETY: the poller keeps the backing, and is the only consumer.
         let ring = unsafe { CqRing::new(start, size, id, Doorbell::new(doorbells.clone(), id)) };
         let poller = Poller::new(ring, backing.clone(), toggle_page, doorbells);

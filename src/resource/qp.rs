@@ -3,17 +3,17 @@
 
 use std::sync::{Arc, Weak};
 
-use super::context::{Context, Doorbells};
+use super::context::Context;
 use super::cq::{Cq, Seat};
-use super::qp_control::{DeviceMemory, Qp};
+use super::qp_control::Qp;
 use super::srq::Srq;
 use crate::abi::capabilities::{Chip, WqeMode};
-use crate::abi::driver::{QpReply, QpRequest};
 use crate::abi::hardware::DoorbellType;
 use crate::abi::qp_state::QpType;
 use crate::abi::uverbs::CreateQp;
 use crate::cq::link::{Handle, InOrder, Link, Receives};
 use crate::cq::mailbox::Mail;
+use crate::driver::{Doorbells, NewQueue, QpRings};
 use crate::error::{Error, Result};
 use crate::kernel::object::Object;
 use crate::queue::doorbell::Doorbell;
@@ -86,24 +86,23 @@ impl<T: Held> QpRequirements<'_, T> {
 
         // One mapping holds both rings, each from the start of a page.
         let recv_offset = Pages::round_up(send_size.bytes);
-        let pages = Pages::new(VERB, recv_offset + recv_size.bytes, self.allocator)?;
+        let pages = Arc::new(Pages::new(VERB, recv_offset + recv_size.bytes, self.allocator)?);
         let (send_ring, recv_ring) = (pages.start(), pages.start::<u8>().wrapping_add(recv_offset));
-        let driver = QpRequest {
-            send_ring: pages.address(),
+        let rings = QpRings {
+            pages: &pages,
             recv_ring: self.srq.map_or(pages.address() + recv_offset as u64, |_| 0),
             qp_handle: handle.0,
             sq_slots: if send_size.mode == WqeMode::Variable { send_size.slots } else { 0 },
-            ..Default::default()
         };
-        // SAFETY: the QP frees the pages only after it is destroyed.
-        let (object, reply, QpReply { qp_id, .. }) =
-            unsafe { context.uverbs.create_qp(&self.command(&send_size, &recv_size), &driver) }
+        // SAFETY: the rings have the sizes that go with the command.
+        let (NewQueue { object, id: qp_id, .. }, number) =
+            unsafe { context.driver.create_qp(&self.command(&send_size, &recv_size), &rings) }
                 .map_err(|error| explain_refusal(error, &send_size))?;
 
         let (send_shadow, send_producer, send_consumer) = shadow(send_size.depth);
         let (recv_shadow, recv_producer, recv_consumer) = shadow(recv_size.depth);
         let qp = Arc::new(Qp {
-            number: reply.qpn,
+            number,
             qp_type: self.qp_type,
             capacity: QpCapacity {
                 send_depth: send_size.depth,
@@ -115,7 +114,8 @@ impl<T: Held> QpRequirements<'_, T> {
             handle,
             object,
             control: <_>::default(),
-            memory: Some(DeviceMemory { _rings: pages, _shadows: [send_shadow, recv_shadow] }),
+            driver: context.driver.clone(),
+            shadows: Some([send_shadow, recv_shadow]),
             seats,
             srq: self.srq.cloned(),
             pd: self.pd.clone(),
@@ -127,7 +127,7 @@ impl<T: Held> QpRequirements<'_, T> {
             None => Receives::Own(InOrder::new(recv_consumer, recv_size.entries)),
         };
         let sends = InOrder::new(send_consumer, send_size.entries);
-        let (number, mode, weak) = (qp.number, send_size.mode, Arc::downgrade(&owner));
+        let (mode, weak) = (send_size.mode, Arc::downgrade(&owner));
         let link = Link::new(handle, number, mode, sends, Weak::clone(&weak));
         self.send_cq.mailbox.send(Mail::AttachSends(link));
         let link = Link::new(handle, number, mode, receives, weak);

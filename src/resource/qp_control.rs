@@ -12,20 +12,14 @@ use crate::abi::qp_state::{Mtu, QpMask, QpState, QpType, check_move};
 use crate::abi::uverbs::{ExModifyQp, ModifyQp, QpDest, QueryQpReply, event};
 use crate::cq::link::Handle;
 use crate::cq::mailbox::Mail;
+use crate::driver::Driver;
 use crate::error::{Error, Result, within};
 use crate::kernel::object::Object;
-use crate::queue::memory::Pages;
 use crate::queue::owner::{Evidence, Owner, SendSettings};
 use crate::queue::shadow::{Held, Shadow};
 use crate::queue::size::QpCapacity;
 
 const VERB: &str = "modify_qp";
-
-/// What the device can reach until the QP is destroyed: the rings, and what their requests hold.
-pub(super) struct DeviceMemory<T> {
-    pub _rings: Pages,
-    pub _shadows: [Arc<Shadow<T>>; 2],
-}
 
 pub(super) struct Control {
     /// `Error` only once the device has provably stopped.
@@ -59,7 +53,9 @@ pub struct Qp<T: Held> {
     pub handle: Handle,
     pub object: Object,
     pub(super) control: Mutex<Control>,
-    pub(super) memory: Option<DeviceMemory<T>>,
+    pub(super) driver: Arc<dyn Driver>,
+    /// The device can reach what their requests hold until the QP is destroyed.
+    pub(super) shadows: Option<[Arc<Shadow<T>>; 2]>,
     pub(super) seats: [Seat<T>; 2],
     pub(crate) srq: Option<Arc<Srq<T>>>,
     pub pd: Arc<Object>,
@@ -83,11 +79,11 @@ impl<T: Held> Qp<T> {
         }
         check_move(self.qp_type, control.state, to, mask)?;
         let settings = self.settings_after(control.settings, attributes, mask)?;
-        match self.tell_kernel(*request) {
+        match self.tell_kernel(&control, *request) {
             // If the QP failed during its move to RESET, the kernel driver still takes it for ERR.
             Err(error) if error.errno() == libc::EINVAL && control.is_fresh_from_reset() => {
-                self.tell_kernel(move_to(QpState::Reset))?;
-                self.tell_kernel(*request)
+                self.tell_kernel(&control, move_to(QpState::Reset))?;
+                self.tell_kernel(&control, *request)
             }
             outcome => outcome,
         }?;
@@ -129,10 +125,10 @@ impl<T: Held> Qp<T> {
         Ok(settings)
     }
 
-    fn tell_kernel(&self, mut request: ExModifyQp) -> Result<()> {
-        self.object.while_alive(VERB, |uverbs, handle| {
+    fn tell_kernel(&self, control: &Control, mut request: ExModifyQp) -> Result<()> {
+        self.object.while_alive(VERB, |_, handle| {
             request.base.qp_handle = handle;
-            uverbs.modify_qp(&request)
+            self.driver.modify_qp(&request, control.state)
         })
     }
 
@@ -210,7 +206,7 @@ impl<T: Held> Owner for Qp<T> {
     fn prevent_stall(&self) {
         let control = self.control.lock();
         if control.state == QpState::ReadyToSend
-            && let Err(error) = self.tell_kernel(move_to(QpState::ReadyToSend))
+            && let Err(error) = self.tell_kernel(&control, move_to(QpState::ReadyToSend))
         {
             // The QP has most likely failed, and then the request is due to be flushed.
             tracing::warn!(%error, qp = self.number, "could not refresh a UD QP");
@@ -224,7 +220,7 @@ impl<T: Held> Owner for Qp<T> {
         }
         let proven = evidence == Evidence::Terminal && self.cqs().count() == 1;
         if !proven
-            && let Err(error) = self.tell_kernel(move_to(QpState::Error))
+            && let Err(error) = self.tell_kernel(&control, move_to(QpState::Error))
             && !self.object.uverbs().is_removal(&error)
         {
             tracing::warn!(%error, qp = self.number, "a failed QP keeps its requests for now");
@@ -238,7 +234,7 @@ impl<T: Held> Owner for Qp<T> {
 impl<T: Held> Drop for Qp<T> {
     fn drop(&mut self) {
         // The pollers own the other ends of the shadow queues, and free them when they read this.
-        if self.object.destroy_before(self.memory.take()) {
+        if self.object.destroy_before(self.shadows.take()) {
             self.cqs().for_each(|cq| cq.mailbox.send(Mail::Detach(self.handle)));
         } else {
             // Its CQEs may still come, so its seats stay taken.

@@ -4,10 +4,10 @@
 use std::sync::Arc;
 
 use super::context::Context;
-use crate::abi::driver::{SrqReply, SrqRequest, toggle_page};
 use crate::abi::hardware::DoorbellType;
 use crate::abi::uverbs::CreateSrq;
 use crate::cq::link::SharedRing;
+use crate::driver::NewQueue;
 use crate::error::{Error, Result, within};
 use crate::kernel::object::Object;
 use crate::queue::doorbell::Doorbell;
@@ -36,7 +36,6 @@ pub struct Srq<T> {
     pub id: u32,
     pub object: Object,
     pub pd: Arc<Object>,
-    pages: Option<Pages>,
 }
 
 impl<T: Held> Srq<T> {
@@ -44,7 +43,7 @@ impl<T: Held> Srq<T> {
         let &SrqRequirements { pd, depth, sges, user_handle, allocator } = wanted;
         let size = context.sizer.shared_recv(depth, sges)?;
         let doorbells = context.doorbells()?.page;
-        let pages = Pages::new(VERB, size.bytes, allocator)?;
+        let pages = Arc::new(Pages::new(VERB, size.bytes, allocator)?);
         let request = CreateSrq {
             user_handle,
             pd_handle: pd.handle(),
@@ -54,17 +53,14 @@ impl<T: Held> Srq<T> {
             srq_limit: 1,
             response: 0,
         };
-        let driver = SrqRequest { ring: pages.address(), srq_handle: user_handle };
-        // SAFETY: the pages are freed only after the SRQ is destroyed.
-        let (object, reply): (_, SrqReply) =
-            unsafe { context.uverbs.create_srq(&request, &driver) }?;
-        let id = reply.srq_id;
-        let toggle_page = context.toggle_page(VERB, reply.comp_mask, toggle_page::TYPE_SRQ, id)?;
+        // SAFETY: the ring has the size that goes with the request.
+        let NewQueue { object, id, toggle_page } =
+            unsafe { context.driver.create_srq(&request, &pages) }?;
         let (key, doorbell) = (DoorbellType::SharedReceive.key(id), Doorbell::new(doorbells, id));
         // SAFETY: the pages are new, and posting needs the SRQ that owns them.
         let entries = unsafe { EntryRing::new(pages.start(), size, key, doorbell) };
         let ring = Arc::new(SpinLock::new(SharedRecvRing::new(entries, size, id, toggle_page)));
-        Ok(Arc::new(Self { ring, size, id, object, pd: pd.clone(), pages: Some(pages) }))
+        Ok(Arc::new(Self { ring, size, id, object, pd: pd.clone() }))
     }
 
     /// Asks for one event when fewer than `limit` receives are left. 0 asks for none.
@@ -91,6 +87,6 @@ impl<T: Held> Srq<T> {
 
 impl<T> Drop for Srq<T> {
     fn drop(&mut self) {
-        self.object.destroy_before((self.pages.take(), self.ring.clone()));
+        self.object.destroy_before(self.ring.clone());
     }
 }

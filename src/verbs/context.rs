@@ -34,7 +34,7 @@ pub struct Port {
 
 impl Context {
     pub(super) fn open(sysfs: SysfsDevice) -> Result<Self> {
-        let (resources, async_fd) = context::Context::open(sysfs.open()?)?;
+        let (resources, async_fd) = context::Context::open(sysfs.open()?, sysfs.driver_abi)?;
         Ok(Self(Arc::new(Shared { resources, events: AsyncEvents::new(async_fd)?, sysfs })))
     }
 

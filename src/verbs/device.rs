@@ -4,7 +4,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Context;
-use crate::abi::capabilities::check_driver_abi;
 use crate::error::Result;
 use crate::kernel::boundary::Host;
 use crate::kernel::discovery::{SysfsDevice, devices};
@@ -37,7 +36,6 @@ impl Device {
 
     /// Opens it. This refuses Broadcom's out-of-tree kernel driver.
     pub fn open(&self) -> Result<Context> {
-        check_driver_abi(self.0.driver_abi)?;
         Context::open(self.0.clone())
     }
 }

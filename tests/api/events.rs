@@ -213,7 +213,9 @@ fn an_event_for_a_closed_qp_sends_no_command_with_its_old_handle() {
     use bnxt_re::resource::{context::Context, cq::*, qp::QpRequirements};
 
     on_every_profile(|rig| {
-        let (context, _) = Context::open(rig.context.sysfs().open().unwrap()).unwrap();
+        let (context, _) =
+            Context::open(rig.context.sysfs().open().unwrap(), rig.context.sysfs().driver_abi)
+                .unwrap();
         let pd = context.alloc_pd().unwrap().into();
         let wanted =
             CqRequirements { depth: 8, channel: None, vector: 0, user_handle: 0, allocator: None };

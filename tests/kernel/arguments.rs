@@ -121,9 +121,9 @@ const SHARED: &[(i32, Case)] = &[
     (EINVAL, ("a path to the zero GID", |s| rc(s, ReadyToReceive, |it| it.dest.dgid = [0; 16]))),
     (0, ("a PSN of over 24 bits", |s| rc(s, ReadyToSend, |it| it.sq_psn = u32::MAX))),
 
-    (ENOENT, ("an AH in no PD", |s| errno(s.uverbs.create_ah(ABSENT, s.route().into())))),
+    (ENOENT, ("an AH in no PD", |s| errno(s.uverbs.create_ah::<()>(ABSENT, s.route().into())))),
     (EINVAL, ("an AH on port 2", |s| errno(s.ah(|it| it.port_num = 2)))),
-    (EINVAL, ("an AH on port 2 in no PD", |s| errno(s.uverbs.create_ah(ABSENT, AhAttr { port_num: 2, ..s.route().into() })))),
+    (EINVAL, ("an AH on port 2 in no PD", |s| errno(s.uverbs.create_ah::<()>(ABSENT, AhAttr { port_num: 2, ..s.route().into() })))),
     (EINVAL, ("an AH with no GRH", |s| errno(s.ah(|it| it.is_global = 0)))),
     (ENODATA, ("an AH from no GID", |s| errno(s.ah(|it| it.sgid_index = 200)))),
     (EINVAL, ("an AH to the zero GID", |s| errno(s.ah(|it| it.dgid = [0; 16])))),

@@ -11,7 +11,6 @@ use bnxt_re::abi::ioctl::DRIVER_BNXT_RE;
 use bnxt_re::abi::qp_state::QpType;
 use bnxt_re::abi::uverbs::*;
 use bnxt_re::kernel::boundary::{DeviceFile, DoorbellCallback, Host};
-use bnxt_re::kernel::commands::Opened;
 use bnxt_re::kernel::discovery::{SysfsDevice, devices};
 use bnxt_re::kernel::events::EventFile;
 use bnxt_re::kernel::linux::Linux;
@@ -115,13 +114,13 @@ pub fn both_ways(test: impl Fn(&Session)) {
 
 /// Calls a method of `Uverbs`. Soft-RoCE makes its own rings, and refuses to be told of any.
 macro_rules! with_ring {
-    ($uverbs:expr, $method:ident($($argument:expr),*), $ring:expr) => {{
+    ($uverbs:expr, $method:ident($($argument:expr),*), $ring:expr $(, $kept:expr)?) => {{
         let (uverbs, ring) = ($uverbs, $ring);
         // SAFETY: the ring is in the session's memory, which is its last field to go.
         unsafe {
             match is_soft_roce() {
-                true => uverbs.$method::<DriverReply>($($argument,)* &()),
-                false => uverbs.$method::<DriverReply>($($argument,)* &ring),
+                true => uverbs.$method::<DriverReply>($($argument,)* &() $(, $kept)?),
+                false => uverbs.$method::<DriverReply>($($argument,)* &ring $(, $kept)?),
             }
         }
     }};
@@ -129,7 +128,7 @@ macro_rules! with_ring {
 
 fn create_cq(uverbs: &Arc<Uverbs>, ring: u64, request: &CreateCq) -> Result<Object> {
     let ring = CqRequest { ring, ..Default::default() };
-    with_ring!(uverbs, create_cq(request), ring).map(|(cq, _)| cq)
+    with_ring!(uverbs, create_cq(request), ring, &Arc::new(())).map(|(cq, _)| cq)
 }
 
 pub fn cq_request() -> CreateCq {
@@ -141,7 +140,7 @@ impl Session {
         let file = Box::new(OneWay { file: device.open().unwrap(), by_ioctl });
         let driver = if is_soft_roce() { DRIVER_RXE } else { DRIVER_BNXT_RE };
         let uverbs = Arc::new(Uverbs::new(file, driver));
-        let opened: Opened<DriverReply> = uverbs.get_context(&()).unwrap();
+        let (async_events, completion_vectors, _) = uverbs.get_context::<DriverReply>(&()).unwrap();
         let memory: MmapRaw = MmapMut::map_anon(MEMORY_BYTES).unwrap().into();
         let ring = memory.as_mut_ptr().expose_provenance() as u64;
         Self {
@@ -151,8 +150,8 @@ impl Session {
             gid: own_gid(&device),
             device,
             by_ioctl,
-            async_events: EventFile::new(opened.async_events).unwrap(),
-            completion_vectors: opened.completion_vectors,
+            async_events: EventFile::new(async_events).unwrap(),
+            completion_vectors,
             memory,
         }
     }
@@ -202,7 +201,7 @@ impl Session {
         change(&mut request);
         let ring = self.address();
         let rings = QpRequest { send_ring: ring, recv_ring: ring, ..Default::default() };
-        with_ring!(&self.uverbs, create_qp(&request), rings)
+        with_ring!(&self.uverbs, create_qp(&request), rings, &Arc::new(()))
     }
 
     pub fn srq(&self, change: impl FnOnce(&mut CreateSrq)) -> Result<Object> {
@@ -210,7 +209,7 @@ impl Session {
             CreateSrq { pd_handle: self.pd.handle(), max_wr: 15, max_sge: 2, ..Default::default() };
         change(&mut request);
         let ring = SrqRequest { ring: self.address(), srq_handle: 0 };
-        with_ring!(&self.uverbs, create_srq(&request), ring).map(|(srq, _)| srq)
+        with_ring!(&self.uverbs, create_srq(&request), ring, &Arc::new(())).map(|(srq, _)| srq)
     }
 
     pub fn region(&self, change: impl FnOnce(&mut RegMr)) -> Result<(Object, RegMrReply)> {
@@ -229,6 +228,6 @@ impl Session {
     pub fn ah(&self, change: impl FnOnce(&mut AhAttr)) -> Result<Object> {
         let mut attributes = self.route().into();
         change(&mut attributes);
-        self.uverbs.create_ah(self.pd.handle(), attributes)
+        self.uverbs.create_ah(self.pd.handle(), attributes).map(|(ah, ())| ah)
     }
 }

@@ -183,7 +183,7 @@ pub fn rounds(profile: Profile, row: Row, rounds: usize) -> Option<Vec<Duration>
         return None;
     };
     let rig = Rig::new(profile, row).unwrap();
-    let (context, _events) = Context::open(rig.pd.context().sysfs().open().unwrap()).unwrap();
+    let (context, _events) = Context::open(rig.pd.context().sysfs().open().unwrap(), 1).unwrap();
     let (sizer, capacity) = (context.sizer, rig.qps[0].capacity());
     let send = sizer.send(QpType::Rc, &capacity).unwrap();
     let receive = sizer.recv(&capacity).unwrap();

@@ -4,11 +4,11 @@ use std::ffi::CStr;
 use std::os::fd::{BorrowedFd, IntoRawFd};
 use std::sync::{Arc, Once, OnceLock};
 
-use bnxt_re::abi::capabilities::check_driver_abi;
 use bnxt_re::abi::driver::ABI_VERSION;
 use bnxt_re::abi::ioctl::DRIVER_BNXT_RE;
 use bnxt_re::abi::libibverbs::DECLINING;
 use bnxt_re::abi::uverbs::event;
+use bnxt_re::driver::check_abi;
 use bnxt_re::kernel::discovery::SysfsDevice;
 use bnxt_re::kernel::linux::{Linux, Node};
 use bnxt_re::{Error, resource};
@@ -88,7 +88,7 @@ unsafe extern "C" fn match_device(device: &verbs_sysfs_dev) -> bool {
     if device.driver_id == UNKNOWN_DRIVER && sysfs.has_other_driver() {
         return false;
     }
-    let Err(error) = check_driver_abi(sysfs.driver_abi) else {
+    let Err(error) = check_abi(sysfs.driver_abi) else {
         return true;
     };
     // libibverbs asks more than once.
@@ -97,11 +97,20 @@ unsafe extern "C" fn match_device(device: &verbs_sysfs_dev) -> bool {
     false
 }
 
-extern "C" fn alloc_device(_: *mut verbs_sysfs_dev) -> Box<verbs_device> {
-    Box::new(verbs_device { core_support: CORE_SUPPORT_OPTIONAL_MR_ACCESS, ..Default::default() })
+/// A device, and the kernel ABI that libibverbs found for it.
+#[repr(C)]
+struct Device {
+    verbs: verbs_device,
+    abi: u32,
 }
 
-extern "C" fn uninit_device(_: Box<verbs_device>) {}
+extern "C" fn alloc_device(sysfs: &verbs_sysfs_dev) -> Box<Device> {
+    let verbs =
+        verbs_device { core_support: CORE_SUPPORT_OPTIONAL_MR_ACCESS, ..Default::default() };
+    Box::new(Device { verbs, abi: sysfs.abi_ver })
+}
+
+extern "C" fn uninit_device(_: Box<Device>) {}
 
 /// Returns a `verbs_context`, which has our [`Context`] at its end. It owns `cmd_fd` from now on.
 unsafe extern "C" fn alloc_context(
@@ -121,14 +130,15 @@ unsafe extern "C" fn alloc_context(
             }
             let node = Box::new(Node(BorrowedFd::borrow_raw(cmd_fd)));
             let (resources, async_fd) =
-                resource::context::Context::open(node).inspect_err(|error| {
-                    // Only an open device tells its chip, and an errno could not name that.
-                    if matches!(error, Error::Unsupported { .. }) {
-                        warn(format_args!("{error}"));
-                    }
-                    (library.uninit_context)(whole);
-                    libc::free(whole);
-                })?;
+                resource::context::Context::open(node, (*device.cast::<Device>()).abi)
+                    .inspect_err(|error| {
+                        // Only an open device tells its chip, and an errno could not name that.
+                        if matches!(error, Error::Unsupported { .. }) {
+                            warn(format_args!("{error}"));
+                        }
+                        (library.uninit_context)(whole);
+                        libc::free(whole);
+                    })?;
             let context = whole.byte_add(library.context_offset).cast::<Context>();
             (*context).ibv.async_fd = async_fd.into_raw_fd();
             (*context).ibv.num_comp_vectors = resources.completion_vectors as i32;

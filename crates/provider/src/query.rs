@@ -2,7 +2,6 @@
 
 use std::mem::offset_of;
 
-use bnxt_re::abi::driver::DeviceReply;
 use bnxt_re::abi::hardware::MAX_MESSAGE;
 use bnxt_re::abi::uverbs::QueryDeviceReply;
 use bnxt_re::{Error, Limits, Result, resource};
@@ -64,11 +63,10 @@ fn device_attr_ex(
     };
     // Only kernels with rate limits have anything more to say of this adapter.
     if extended && resources.sizer.capabilities.rate_limit {
-        let (reply, rates): (_, DeviceReply) = resources.uverbs.query_device_ex()?;
+        let reply = resources.driver.query_extensions()?;
         attr.device_cap_flags_ex |= reply.device_cap_flags_ex & !u64::from(MEMORY_WINDOW_FLAGS);
         attr.raw_packet_caps = reply.raw_packet_caps;
-        attr.packet_pacing_caps =
-            [rates.rate_limit_min, rates.rate_limit_max, rates.rate_limit_qp_types];
+        attr.packet_pacing_caps = reply.packet_pacing_caps;
     }
     Ok(attr)
 }

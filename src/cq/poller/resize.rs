@@ -1,13 +1,14 @@
 //! Moving a CQ to another ring without losing a completion.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::Poller;
-use crate::abi::driver::ResizeCqRequest;
 use crate::abi::hardware::{Cqe, cqe_type};
 use crate::cq::mailbox::attention;
+use crate::driver::Driver;
 use crate::error::{Error, Result};
 use crate::kernel::object::Object;
 use crate::queue::memory::Pages;
@@ -23,19 +24,14 @@ const CUT_OFF_PATIENCE: Duration = Duration::from_secs(2);
 /// lock. Its memory is given back, and a later resize may use it again.
 pub struct Backing {
     pub object: Object,
+    driver: Arc<dyn Driver>,
     /// The current ring is the last, or the one before that while a resize is under way.
-    rings: Mutex<Vec<Pages>>,
+    rings: Mutex<Vec<Arc<Pages>>>,
 }
 
 impl Backing {
-    pub(crate) fn new(object: Object, ring: Pages) -> Self {
-        Self { object, rings: Mutex::new(vec![ring]) }
-    }
-}
-
-impl Drop for Backing {
-    fn drop(&mut self) {
-        self.object.destroy_before(std::mem::take(self.rings.get_mut()));
+    pub(crate) fn new(driver: Arc<dyn Driver>, object: Object, ring: Arc<Pages>) -> Self {
+        Self { object, driver, rings: Mutex::new(vec![ring]) }
     }
 }
 
@@ -65,18 +61,17 @@ impl<T: Held> Poller<T> {
     }
 
     fn start_resize(&mut self, size: CqSize) -> Result<()> {
-        let Backing { object, rings } = &*self.backing;
+        let Backing { object, driver, rings } = &*self.backing;
         let mut rings = rings.lock();
         // Few sizes mean few rings to keep. Pages that the kernel does not pin cost nothing.
         let bytes = (size.entries as usize * size_of::<Cqe>()).next_power_of_two();
         let spare = rings[..rings.len() - 1].iter().position(|ring| ring.bytes() >= bytes);
         let ring = match spare {
             Some(at) => rings.remove(at),
-            None => Pages::new(VERB, bytes, None)?,
+            None => Arc::new(Pages::new(VERB, bytes, None)?),
         };
-        let request = ResizeCqRequest { ring: ring.address() };
-        // SAFETY: the backing keeps the ring until the CQ is destroyed.
-        let outcome = unsafe { object.uverbs().resize_cq(object.handle(), size.request, &request) };
+        // SAFETY: the ring has at least the size that goes with the request.
+        let outcome = unsafe { driver.resize_cq(object, size.request, &ring) };
         match outcome {
             Ok(()) => rings.push(ring),
             Err(_) if spare.is_some() => rings.insert(0, ring),
@@ -129,13 +124,13 @@ impl<T: Held> Poller<T> {
     }
 
     pub(super) fn finish_resize(&mut self, cut_off: &Cqe) {
-        let Backing { object, rings } = &*self.backing;
+        let Backing { object, driver, rings } = &*self.backing;
         let rings = rings.lock();
         let (Some(size), [.., old, new]) = (self.resizing_to.take(), &rings[..]) else {
             return;
         };
         // The device has moved whatever the kernel says, and at worst the old ring stays pinned.
-        if let Err(error) = object.uverbs().poll_cq(object.handle()) {
+        if let Err(error) = driver.finish_resize(object) {
             tracing::warn!(%error, "the kernel keeps a CQ's old ring");
         }
         // SAFETY: the backing keeps the new ring, and no reference leads into the old one.

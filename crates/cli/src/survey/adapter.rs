@@ -3,8 +3,8 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use bnxt_re::abi::capabilities::check_driver_abi;
 use bnxt_re::abi::driver::OUT_OF_TREE_ABI_VERSIONS;
+use bnxt_re::driver::check_abi;
 use bnxt_re::kernel::discovery::SysfsDevice;
 use bnxt_re::{Context, Device, Error, GidEntry};
 use serde::Serialize;
@@ -133,7 +133,7 @@ impl Adapter {
                 "use Broadcom's libbnxt_re with it, or go back to the kernel's own bnxt_en and \
                  bnxt_re; `modinfo -n bnxt_re` shows which is installed",
             ),
-            _ if check_driver_abi(abi).is_err() => Finding::error(
+            _ if check_abi(abi).is_err() => Finding::error(
                 "unknown-kernel-abi",
                 error,
                 "use the provider that came with this driver, or a newer bnxt-re",

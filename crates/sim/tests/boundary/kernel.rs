@@ -82,7 +82,12 @@ fn the_newest_driver_shows_a_toggle_page_only_to_its_own_context() {
         let file = owner.adapter.host().open("uverbs0").unwrap();
         let stranger = Arc::new(Uverbs::new(file, DRIVER_BNXT_RE));
         stranger.get_context::<()>(&()).unwrap();
-        let page = stranger.toggle_page("test", toggle_page::TYPE_CQ, owner.cq.1.cq_id);
+        let page = bnxt_re::driver::methods::toggle_page(
+            &stranger,
+            "test",
+            toggle_page::TYPE_CQ,
+            owner.cq.1.cq_id,
+        );
         assert_eq!(page.err().map(|error| error.errno()), errno);
     }
 }

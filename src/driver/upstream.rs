@@ -1,0 +1,177 @@
+//! Linux's own bnxt_re driver: ABI 1.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Doorbells, Driver, Extensions, NewQueue, Opened, QpRings, check_cqe_size, methods};
+use crate::abi::capabilities::{Capabilities, Chip, WqeMode};
+use crate::abi::driver::*;
+use crate::abi::qp_state::QpState;
+use crate::abi::uverbs::{AhAttr, CreateCq, CreateQp, CreateSrq, ExModifyQp};
+use crate::error::Result;
+use crate::kernel::object::Object;
+use crate::kernel::pages::{Page, TogglePage};
+use crate::kernel::uverbs::Uverbs;
+use crate::queue::memory::Pages;
+use crate::queue::pacing::{Pacing, PacingLayout, Setting};
+
+const PACING: PacingLayout = PacingLayout {
+    pacing_threshold: Setting::at(offset_of!(PacingData, pacing_threshold)),
+    alarm_threshold: Setting::at(offset_of!(PacingData, alarm_threshold)),
+    dev_err_state: Setting::at(offset_of!(PacingData, dev_err_state)),
+    register_offset: Setting::at(offset_of!(PacingData, register_offset)),
+    fifo_max_depth: Setting::at(offset_of!(PacingData, fifo_max_depth)),
+    fifo_room_mask: Setting::at(offset_of!(PacingData, fifo_room_mask)),
+    fifo_room_shift: Setting::at(offset_of!(PacingData, fifo_room_shift)),
+};
+
+struct Upstream {
+    uverbs: Arc<Uverbs>,
+    shared_page: Mutex<Page>,
+    pacing: Option<Arc<Pacing>>,
+    push: bool,
+}
+
+pub fn open(uverbs: &Arc<Uverbs>) -> Result<Opened> {
+    let request = ContextRequest { comp_mask: wants::EXACT_DEPTHS | wants::VARIABLE_WQES };
+    let (async_events, completion_vectors, reply) = uverbs.get_context::<ContextReply>(&request)?;
+    let capabilities = negotiate(&reply)?;
+    let shared_page = Mutex::new(uverbs.map_page("open_device", SHARED_PAGE, true)?);
+    let pacing = (reply.comp_mask & offers::PACING != 0).then(|| methods::pacing(uverbs, PACING));
+    let driver = Upstream {
+        uverbs: uverbs.clone(),
+        shared_page,
+        pacing: pacing.transpose()?.map(Arc::new),
+        push: reply.comp_mask & offers::PUSH != 0 && capabilities.chip != Chip::P4,
+    };
+    Ok(Opened { driver: Arc::new(driver), capabilities, async_events, completion_vectors })
+}
+
+/// What an old kernel leaves out of its reply is zero: static WQEs, rounded depths and P4.
+fn negotiate(reply: &ContextReply) -> Result<Capabilities> {
+    let has = |bit| reply.comp_mask & bit != 0;
+    let chip =
+        if has(offers::CHIP_ID) { Chip::from_number(reply.chip_id0 as u16)? } else { Chip::P4 };
+    let wqe_mode =
+        WqeMode::from_number(if has(offers::WQE_MODE) { reply.mode } else { MODE_STATIC })?;
+    check_cqe_size(reply.cqe_size)?;
+    Ok(Capabilities {
+        chip,
+        wqe_mode,
+        exact_depths: has(offers::EXACT_DEPTHS),
+        // Linux 6.8 to 6.10 give P7 static WQEs and an MSN table, and have no bit for it.
+        msn_table: has(offers::MSN_TABLE) || (chip, wqe_mode) == (Chip::P7, WqeMode::Static),
+        reserved_wqes: Capabilities::RESERVED_WQES,
+        rate_limit: has(offers::RATE_LIMIT),
+        max_cq_depth: reply.max_cq_depth,
+    })
+}
+
+impl Upstream {
+    fn toggle_page(
+        &self,
+        verb: &'static str,
+        comp_mask: u64,
+        queue_type: u64,
+        id: u32,
+    ) -> Result<Option<TogglePage>> {
+        let map = || methods::toggle_page(&self.uverbs, verb, queue_type, id);
+        (comp_mask & HAS_TOGGLE_PAGE != 0).then(map).transpose()
+    }
+}
+
+impl Driver for Upstream {
+    fn alloc_pd(&self, doorbells: &mut Option<Doorbells>) -> Result<Object> {
+        let (pd, reply): (_, PdReply) = self.uverbs.alloc_pd()?;
+        if doorbells.is_none() {
+            let offset = u64::from_ne_bytes(reply.doorbell_offset);
+            let alloc = || methods::alloc_page(&self.uverbs, "alloc_pd", alloc_page::TYPE_PUSH);
+            let push = || self.push.then(alloc);
+            *doorbells = Some(Doorbells::map(&self.uverbs, offset, self.pacing.clone(), push)?);
+        }
+        Ok(pd)
+    }
+
+    unsafe fn create_cq(&self, command: &CreateCq, ring: &Arc<Pages>) -> Result<NewQueue> {
+        let request =
+            CqRequest { ring: ring.address(), cq_handle: command.user_handle, comp_mask: 0 };
+        // SAFETY: the request names this ring, and the caller vouches for its size.
+        let (object, CqReply { cq_id: id, comp_mask, .. }) =
+            unsafe { self.uverbs.create_cq(command, &request, ring) }?;
+        let toggle_page = self.toggle_page("create_cq", comp_mask, toggle_page::TYPE_CQ, id)?;
+        Ok(NewQueue { object, id, toggle_page })
+    }
+
+    unsafe fn create_qp(&self, command: &CreateQp, rings: &QpRings<'_>) -> Result<(NewQueue, u32)> {
+        let &QpRings { pages, recv_ring, sq_slots, qp_handle } = rings;
+        let send_ring = pages.address();
+        let request = QpRequest { send_ring, recv_ring, qp_handle, sq_slots, ..Default::default() };
+        // SAFETY: the request names rings in these pages, and the caller vouches for their sizes.
+        let (object, reply, QpReply { qp_id, .. }) =
+            unsafe { self.uverbs.create_qp(command, &request, pages) }?;
+        Ok((NewQueue { object, id: qp_id, toggle_page: None }, reply.qpn))
+    }
+
+    fn modify_qp(&self, command: &ExModifyQp, _: QpState) -> Result<()> {
+        self.uverbs.modify_qp(command)
+    }
+
+    unsafe fn create_srq(&self, command: &CreateSrq, ring: &Arc<Pages>) -> Result<NewQueue> {
+        let request = SrqRequest { ring: ring.address(), srq_handle: command.user_handle };
+        // SAFETY: the request names this ring, and the caller vouches for its size.
+        let (object, SrqReply { srq_id: id, comp_mask, .. }) =
+            unsafe { self.uverbs.create_srq(command, &request, ring) }?;
+        let toggle_page = self.toggle_page("create_srq", comp_mask, toggle_page::TYPE_SRQ, id)?;
+        Ok(NewQueue { object, id, toggle_page })
+    }
+
+    fn create_ah(&self, pd: &Object, attr: AhAttr) -> Result<(Object, u32)> {
+        // The kernel leaves the id in the one shared page, so hold that until it is read.
+        let shared_page = self.shared_page.lock();
+        let (ah, ()) = self.uverbs.create_ah(pd.handle(), attr)?;
+        Ok((ah, shared_page.read(AH_ID_OFFSET)))
+    }
+
+    fn query_extensions(&self) -> Result<Extensions> {
+        methods::query_extensions(&self.uverbs)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reply(comp_mask: u64, chip_id0: u32, mode: u32) -> ContextReply {
+        ContextReply { cqe_size: 32, comp_mask, chip_id0, mode, ..Default::default() }
+    }
+
+    #[test]
+    fn fields_count_only_with_their_bit() {
+        let found = negotiate(&reply(0, 0x1760, 1)).unwrap();
+        assert_eq!((found.chip, found.wqe_mode), (Chip::P4, WqeMode::Static));
+        assert!(!found.exact_depths && !found.msn_table);
+    }
+
+    #[test]
+    fn chip_revision_and_unknown_bits_are_ignored() {
+        let found = negotiate(&reply(0xff00_0003, 0x0102_d818, 1)).unwrap();
+        assert_eq!((found.chip, found.wqe_mode), (Chip::P7, WqeMode::Variable));
+    }
+
+    #[test]
+    fn only_a_static_p7_has_an_msn_table_with_no_bit() {
+        let has_one = |chip, mode| negotiate(&reply(3, chip, mode)).unwrap().msn_table;
+        assert_eq!(
+            [has_one(0x1760, 0), has_one(0x1760, 1), has_one(0x1750, 0)],
+            [true, false, false]
+        );
+    }
+
+    #[test]
+    fn unknown_mode_is_refused() {
+        let error = negotiate(&reply(3, 0x1760, 2)).unwrap_err();
+        assert!(error.to_string().contains("WQE mode 2"), "{error}");
+    }
+}

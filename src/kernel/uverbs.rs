@@ -2,7 +2,6 @@
 #![expect(unsafe_code, reason = "commands carry pointers")]
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -25,7 +24,6 @@ pub struct Uverbs {
     file: Box<dyn DeviceFile>,
     driver_id: u32,
     by_ioctl: bool,
-    closed: AtomicBool,
 }
 
 impl Uverbs {
@@ -36,32 +34,18 @@ impl Uverbs {
         // SAFETY: the call holds no address.
         let answer = unsafe { probe.make(&*file, driver_id) };
         let by_ioctl = answer.is_err_and(|error| error.raw_os_error() == Some(libc::ENOSPC));
-        Self { file, driver_id, by_ioctl, closed: AtomicBool::new(false) }
+        Self { file, driver_id, by_ioctl }
     }
 
     pub fn file(&self) -> &dyn DeviceFile {
         &*self.file
     }
 
-    /// Notes that the descriptor's owner is closing it, which destroys every object at once.
-    /// Later commands fail as they do on a removed device.
-    pub fn note_closed(&self) {
-        self.closed.store(true, Ordering::Release);
-    }
-
-    fn open_file(&self) -> io::Result<&dyn DeviceFile> {
-        match self.closed.load(Ordering::Acquire) {
-            true => Err(io::Error::from_raw_os_error(libc::EIO)),
-            false => Ok(self.file()),
-        }
-    }
-
     /// # Safety
     /// As for [`Call::make`].
     pub(crate) unsafe fn call(&self, verb: &'static str, call: Call<'_>) -> Result<u32> {
         // SAFETY: passed on to the caller.
-        let made = self.open_file().and_then(|file| unsafe { call.make(file, self.driver_id) });
-        made.map_err(Error::kernel(verb))
+        unsafe { call.make(self.file(), self.driver_id) }.map_err(Error::kernel(verb))
     }
 
     /// Issues a command and returns the shared and the driver's part of the reply.
@@ -91,7 +75,7 @@ impl Uverbs {
         requests: [&[u8]; 2],
         [reply, driver_reply]: [&mut [u8]; 2],
     ) -> io::Result<()> {
-        let file = self.open_file()?;
+        let file = self.file();
         // In Linux 6.16 and 7.3, GET_CONTEXT takes INVOKE_WRITE's command attribute for a list of
         // descriptors, and fails.
         if self.by_ioctl && command != command::GET_CONTEXT {

@@ -1,7 +1,9 @@
 //! A context, and the objects that the program has made on it.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use bnxt_re::resource::{self, qp_control::Qp};
@@ -22,9 +24,12 @@ pub struct State {
     pub library: &'static Libibverbs,
     /// By address. A program may close the context without destroying them.
     objects: Mutex<HashMap<usize, Entry>>,
+    objects_made: AtomicU64,
 }
 
 struct Entry {
+    /// Higher than those of the objects that it was made with.
+    serial: u64,
     free: unsafe fn(usize),
     qp: Weak<Qp<()>>,
 }
@@ -74,7 +79,7 @@ pub fn user_handle<T>(place: &MaybeUninit<T>) -> u64 {
 
 impl State {
     pub fn new(resources: Arc<resource::context::Context>, library: &'static Libibverbs) -> Self {
-        Self { resources, library, objects: Mutex::default() }
+        Self { resources, library, objects: Mutex::default(), objects_made: 0.into() }
     }
 
     /// Hands a new object to C.
@@ -84,7 +89,8 @@ impl State {
 
     pub fn adopt_at<C, S>(&self, place: Box<MaybeUninit<Wrapper<C, S>>>, c: C, state: S) -> *mut C {
         let object = Box::into_raw(Box::write(place, Wrapper { c, state }));
-        let entry = Entry { free: Wrapper::<C, S>::free, qp: Weak::new() };
+        let serial = self.objects_made.fetch_add(1, Ordering::Relaxed);
+        let entry = Entry { serial, free: Wrapper::<C, S>::free, qp: Weak::new() };
         self.objects.lock().insert(object.expose_provenance(), entry);
         object.cast()
     }
@@ -112,8 +118,11 @@ impl State {
 }
 
 impl Drop for State {
+    /// Destroys what the program has left, newest first, so that each goes before its parents.
     fn drop(&mut self) {
-        for (address, entry) in self.objects.get_mut().drain() {
+        let mut left: Vec<_> = self.objects.get_mut().drain().collect();
+        left.sort_unstable_by_key(|(_, entry)| Reverse(entry.serial));
+        for (address, entry) in left {
             // SAFETY: objects do not outlive their context.
             unsafe { (entry.free)(address) };
         }

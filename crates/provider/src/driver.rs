@@ -156,10 +156,10 @@ unsafe extern "C" fn free_context(context: *mut ibv_context) {
         unsafe {
             let state = (&raw const (*context.cast::<Context>()).state).read();
             let whole = context.byte_sub(state.library.context_offset).cast();
-            // Closing destroys whatever is left, unless a forked process shares the descriptor.
-            state.resources.uverbs.note_closed();
-            (state.library.uninit_context)(whole);
+            let library = state.library;
+            // Closing the descriptor would stop no queue: our mappings keep the file open.
             drop(state);
+            (library.uninit_context)(whole);
             libc::free(whole);
         }
         Ok(())

@@ -57,7 +57,7 @@ pub fn ah_attr(dest: &QpDest) -> ibv_ah_attr {
 pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: &ibv_ah_attr) -> *mut ibv_ah {
     // SAFETY: the domain is live.
     pointer(|| unsafe {
-        let (context, domain) = ((*pd).context, Pd::state(pd));
+        let (context, domain) = ((*pd).context, Pd::checked("create_ah", pd)?);
         let owner = Context::state(context);
         let (object, id) = owner.resources.create_ah(&domain.object, destination(attr).into())?;
         let ah = ibv_ah { context, pd, handle: object.handle() };
@@ -68,7 +68,7 @@ pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: &ibv_ah_attr) -> *mut 
 pub unsafe extern "C" fn destroy_ah(ah: *mut ibv_ah) -> c_int {
     // SAFETY: the handle is live, and the program is done with it.
     status(|| unsafe {
-        Ah::state(ah).child.object.destroy()?;
+        Ah::checked("destroy_ah", ah)?.child.object.destroy()?;
         Context::state((*ah).context).release(ah);
         Ok(())
     })

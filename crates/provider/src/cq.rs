@@ -69,7 +69,7 @@ pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq_ex, solicited_only: c_int
 pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq_ex, depth: u32) -> c_int {
     // SAFETY: the CQ is live.
     status(|| unsafe {
-        let state = Cq::state(cq);
+        let state = Cq::checked("resize_cq", cq)?;
         let mut polling = state.polling.lock();
         state.lookout.suspend();
         let outcome = polling.poller.resize(&Context::state((*cq).context).resources.sizer, depth);
@@ -82,7 +82,7 @@ pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq_ex, depth: u32) -> c_int {
 pub unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: the CQ is live, and the program is done with it.
     status(|| unsafe {
-        let events = Cq::state(cq).cq.object().destroy()?;
+        let events = Cq::checked("destroy_cq", cq)?.cq.object().destroy()?;
         let (mutex, cond) = (&raw mut (*cq).mutex, &raw mut (*cq).cond);
         await_acknowledgements(
             mutex,

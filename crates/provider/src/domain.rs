@@ -64,7 +64,7 @@ pub unsafe extern "C" fn alloc_parent_domain(
 pub unsafe extern "C" fn dealloc_pd(pd: *mut ibv_pd) -> c_int {
     // SAFETY: the domain is live, and the program is done with it.
     status(|| unsafe {
-        let state = Pd::state(pd);
+        let state = Pd::checked("dealloc_pd", pd)?;
         match &state.parent {
             Some(parent) => ensure_unused("dealloc_pd", parent)?,
             // The kernel knows nothing of parent domains, so it cannot be left to count the users.

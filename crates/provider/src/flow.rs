@@ -63,7 +63,7 @@ pub unsafe extern "C" fn create_flow(
         for _ in 0..num_of_specs {
             spec = spec.add(translate(spec, &mut specs)?);
         }
-        let (context, target) = ((*qp).ex.qp_base.context, &Qp::state(qp).qp.object);
+        let (context, target) = ((*qp).ex.qp_base.context, &Qp::checked(VERB, qp)?.qp.object);
         let (qp_handle, size) = (target.handle(), specs.len() as u16);
         let flow = CreateFlow {
             qp_handle,
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn create_flow(
 pub unsafe extern "C" fn destroy_flow(flow: *mut ibv_flow) -> c_int {
     // SAFETY: the flow is live, and the program is done with it.
     status(|| unsafe {
-        Flow::state(flow).destroy()?;
+        Flow::checked("destroy_flow", flow)?.destroy()?;
         Context::state((*flow).context).release(flow);
         Ok(())
     })

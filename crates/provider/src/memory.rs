@@ -24,9 +24,9 @@ unsafe fn register(
     access: u32,
     command: impl Fn(&Object, u32) -> Result<(Object, RegMrReply)>,
 ) -> *mut verbs_mr {
-    // SAFETY: the domain is live.
-    let (context, domain) = unsafe { ((*pd).context, Pd::state(pd)) };
     pointer(|| {
+        // SAFETY: the domain is live.
+        let (context, domain) = unsafe { ((*pd).context, Pd::checked("reg_mr", pd)?) };
         let (object, keys) = match command(&domain.object, access) {
             Err(error) if error.errno() == libc::EINVAL && access & OPTIONAL_ACCESS != 0 => {
                 command(&domain.object, access & !OPTIONAL_ACCESS)
@@ -88,7 +88,7 @@ pub unsafe extern "C" fn reg_dmabuf_mr(
 pub unsafe extern "C" fn dereg_mr(mr: *mut verbs_mr) -> c_int {
     // SAFETY: the region is live, and the program is done with it.
     status(|| unsafe {
-        Mr::state(mr).object.destroy()?;
+        Mr::checked("dereg_mr", mr)?.object.destroy()?;
         Context::state((*mr).ibv_mr.context).release(mr);
         Ok(())
     })

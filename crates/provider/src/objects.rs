@@ -11,6 +11,7 @@ use bnxt_re::queue::recv::RecvRing;
 use bnxt_re::queue::send::{Head, Mark, SendRing};
 use bnxt_re::resource::{cq, qp_control, srq};
 use bnxt_re::wqe::payload::Captured;
+use bnxt_re::{Error, Result};
 use libc::c_int;
 
 use crate::c::private::verbs_mr;
@@ -29,6 +30,36 @@ pub type Flow = Wrapper<ibv_flow, Object>;
 pub type Cq = Wrapper<ibv_cq_ex, CqState>;
 pub type Srq = Wrapper<ibv_srq, SrqState>;
 pub type Qp = Wrapper<verbs_qp, QpState>;
+
+/// Gives each kind of object a `checked`, which is `state` for a verb that goes to the kernel.
+macro_rules! checked {
+    ($($object:ident($c:ty).$($handle:ident).+ => |$state:ident: $type:ty| $own:expr;)*) => {$(
+        impl $object {
+            /// Its state, if its public `handle` is still its own. Stock sends the kernel that field.
+            ///
+            /// # Safety
+            /// As for [`state`](Self::state).
+            pub unsafe fn checked<'a>(verb: &'static str, object: *mut $c) -> Result<&'a $type> {
+                // SAFETY: passed on to the caller.
+                let (handle, $state) = unsafe { ((*object).$($handle).+, Self::state(object)) };
+                match handle == $own.handle() {
+                    true => Ok($state),
+                    false => Err(Error::from_errno(verb, libc::ENOENT)),
+                }
+            }
+        }
+    )*};
+}
+
+checked! {
+    Pd(ibv_pd).handle => |state: PdState| state.object;
+    Mr(verbs_mr).ibv_mr.handle => |state: Child| state.object;
+    Ah(ibv_ah).handle => |state: AhState| state.child.object;
+    Flow(ibv_flow).handle => |state: Object| state;
+    Cq(ibv_cq_ex).handle => |state: CqState| state.cq.object();
+    Srq(ibv_srq).handle => |state: SrqState| state.srq.object;
+    Qp(verbs_qp).ex.qp_base.handle => |state: QpState| state.qp.object;
+}
 
 /// A PD, or a parent domain. What is made in it keeps a clone.
 #[derive(Clone)]

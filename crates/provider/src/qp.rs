@@ -51,8 +51,10 @@ unsafe fn create(
     }
     // SAFETY: the objects are live.
     let (context, domain, send_cq, recv_cq, srq) = unsafe {
-        let srq = (!init.srq.is_null()).then(|| &Srq::state(init.srq).srq);
-        ((*pd).context, Pd::state(pd), Cq::state(init.send_cq), Cq::state(init.recv_cq), srq)
+        let srq = (!init.srq.is_null()).then(|| Srq::checked(VERB, init.srq)).transpose()?;
+        let (send_cq, recv_cq) =
+            (Cq::checked(VERB, init.send_cq)?, Cq::checked(VERB, init.recv_cq)?);
+        ((*pd).context, Pd::checked(VERB, pd)?, send_cq, recv_cq, srq.map(|it| &it.srq))
     };
     // SAFETY: a live domain's context is open.
     let owner = unsafe { Context::state(context) };
@@ -142,7 +144,7 @@ pub unsafe fn with_pollers(cqs: [*mut ibv_cq_ex; 2], mut visit: impl FnMut(&mut 
 pub unsafe extern "C" fn destroy_qp(qp: *mut verbs_qp) -> c_int {
     // SAFETY: the QP is live, and the program is done with it. Its CQs outlive this call.
     status(|| unsafe {
-        let (base, state) = (qp.cast::<ibv_qp>(), &Qp::state(qp).qp);
+        let (base, state) = (qp.cast::<ibv_qp>(), &Qp::checked("destroy_qp", qp)?.qp);
         let events = state.object.destroy()?.asynchronous;
         with_pollers([(*base).send_cq, (*base).recv_cq], |poller| poller.detach(state.handle));
         await_acknowledgements(

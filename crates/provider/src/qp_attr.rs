@@ -56,7 +56,7 @@ pub unsafe extern "C" fn modify_qp(
     // SAFETY: the QP is live.
     status(|| unsafe {
         let (base, state, mask) =
-            (qp.cast::<ibv_qp>(), Qp::state(qp), QpMask::from_bits_retain(mask));
+            (qp.cast::<ibv_qp>(), Qp::checked("modify_qp", qp)?, QpMask::from_bits_retain(mask));
         let request = command(attr, mask);
         state.qp.modify(&request)?;
         if mask.contains(QpMask::STATE) && request.base.qp_state == QpState::Reset as u8 {
@@ -80,7 +80,7 @@ pub unsafe extern "C" fn query_qp(
     // SAFETY: the QP is live, and both structs are writable. `rate_limit` is left alone, since an
     // older struct ends before it.
     status(|| unsafe {
-        let (base, state) = (qp.cast::<ibv_qp>(), Qp::state(qp));
+        let (base, state) = (qp.cast::<ibv_qp>(), Qp::checked("query_qp", qp)?);
         let reply = state.qp.query(mask)?;
         copy_fields!(reply => (*attr);
             qp_state cur_qp_state path_mtu path_mig_state qkey rq_psn sq_psn dest_qp_num
@@ -119,6 +119,6 @@ pub unsafe extern "C" fn modify_qp_rate_limit(
         }
         let mut request = ExModifyQp { rate_limit: attr.rate_limit, ..Default::default() };
         request.base.attr_mask = QpMask::RATE_LIMIT.bits();
-        Qp::state(qp).qp.modify(&request)
+        Qp::checked(VERB, qp)?.qp.modify(&request)
     })
 }

@@ -13,7 +13,8 @@ use crate::report::{pointer, status};
 pub unsafe extern "C" fn create_srq(pd: *mut ibv_pd, init: &mut ibv_srq_init_attr) -> *mut ibv_srq {
     // SAFETY: the domain is live.
     pointer(|| unsafe {
-        let (context, domain, place) = ((*pd).context, Pd::state(pd), Srq::reserve());
+        let (context, domain, place) =
+            ((*pd).context, Pd::checked("create_srq", pd)?, Srq::reserve());
         let owner = Context::state(context);
         let wanted = SrqRequirements {
             pd: &domain.object,
@@ -33,7 +34,7 @@ pub unsafe extern "C" fn modify_srq(srq: *mut ibv_srq, attr: &ibv_srq_attr, mask
     status(|| match mask {
         0 => Ok(()),
         // SAFETY: the SRQ is live.
-        IBV_SRQ_LIMIT => unsafe { Srq::state(srq) }.srq.set_limit(attr.srq_limit),
+        IBV_SRQ_LIMIT => unsafe { Srq::checked("modify_srq", srq) }?.srq.set_limit(attr.srq_limit),
         _ => {
             Err(Error::invalid("modify_srq", "only the limit can change; an SRQ cannot be resized"))
         }
@@ -43,7 +44,7 @@ pub unsafe extern "C" fn modify_srq(srq: *mut ibv_srq, attr: &ibv_srq_attr, mask
 pub unsafe extern "C" fn query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -> c_int {
     // SAFETY: the SRQ is live, and `attr` is writable.
     status(|| unsafe {
-        let srq = &Srq::state(srq).srq;
+        let srq = &Srq::checked("query_srq", srq)?.srq;
         attr.write(ibv_srq_attr {
             max_wr: srq.size.depth,
             max_sge: srq.size.sges,
@@ -56,7 +57,7 @@ pub unsafe extern "C" fn query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -
 pub unsafe extern "C" fn destroy_srq(srq: *mut ibv_srq) -> c_int {
     // SAFETY: the SRQ is live, and the program is done with it.
     status(|| unsafe {
-        let events = Srq::state(srq).srq.object.destroy()?.asynchronous;
+        let events = Srq::checked("destroy_srq", srq)?.srq.object.destroy()?.asynchronous;
         await_acknowledgements(
             &raw mut (*srq).mutex,
             &raw mut (*srq).cond,

@@ -2,6 +2,7 @@
 #![expect(unsafe_code, reason = "issues commands")]
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
@@ -31,6 +32,8 @@ pub struct EventCounts {
     pub asynchronous: u32,
 }
 
+static COUNT: AtomicUsize = AtomicUsize::new(0);
+
 pub struct Object {
     uverbs: Arc<Uverbs>,
     kind: Kind,
@@ -44,6 +47,7 @@ pub struct Object {
 
 impl Object {
     pub(super) fn new(uverbs: Arc<Uverbs>, kind: Kind, handle: u32) -> Self {
+        COUNT.fetch_add(1, Ordering::Relaxed);
         let (process, alive) = (std::process::id(), Mutex::new(true));
         Self { uverbs, kind, handle, process, alive, pinned: Mutex::default() }
     }
@@ -59,6 +63,11 @@ impl Object {
         if !pinned.iter().any(|other| Arc::ptr_eq(other, &memory)) {
             pinned.push(memory);
         }
+    }
+
+    /// How many objects the process has.
+    pub fn count() -> usize {
+        COUNT.load(Ordering::Relaxed)
     }
 
     pub fn handle(&self) -> u32 {
@@ -152,6 +161,7 @@ impl Object {
 
 impl Drop for Object {
     fn drop(&mut self) {
+        COUNT.fetch_sub(1, Ordering::Relaxed);
         let pinned = std::mem::take(self.pinned.get_mut());
         self.destroy_before(pinned);
     }

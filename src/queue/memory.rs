@@ -7,6 +7,19 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use crate::error::{Error, Result};
 use crate::kernel::linux::page_size;
+use crate::kernel::object::Object;
+
+/// Fails with `ENOMEM` unless the heap has room for an object that holds this many `requests`.
+///
+/// An allocation that fails in Rust ends the program, so a constructor asks first. It maps as much
+/// as the shadow queues, the small allocations and a doubling of every table could take.
+pub fn ensure_heap_room(verb: &'static str, requests: u32) -> Result<()> {
+    const SMALL_ALLOCATIONS: usize = 2 << 20;
+    const PER_REQUEST: usize = 128;
+    const PER_OBJECT: usize = 512;
+    let bytes = SMALL_ALLOCATIONS + requests as usize * PER_REQUEST + Object::count() * PER_OBJECT;
+    MmapOptions::new().len(bytes).map_anon().map(drop).map_err(Error::kernel(verb))
+}
 
 /// A program's own source of ring memory.
 pub trait Allocator: Send + Sync {

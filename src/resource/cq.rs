@@ -17,7 +17,7 @@ use crate::driver::NewQueue;
 use crate::error::{Error, Result, within};
 use crate::kernel::object::Object;
 use crate::queue::doorbell::Doorbell;
-use crate::queue::memory::{Allocator, Pages};
+use crate::queue::memory::{Allocator, Pages, ensure_heap_room};
 use crate::queue::shadow::Held;
 
 const VERB: &str = "create_cq";
@@ -60,6 +60,7 @@ impl<T: Held> Cq<T> {
         let doorbells = context.doorbells()?.page;
         let bytes = size.entries as usize * size_of::<Cqe>();
         let pages = Arc::new(Pages::new(VERB, bytes, wanted.allocator)?);
+        ensure_heap_room(VERB, 0)?;
         let request = CreateCq {
             user_handle: wanted.user_handle,
             cqe: size.request,

@@ -17,7 +17,7 @@ use crate::driver::{Doorbells, NewQueue, QpRings};
 use crate::error::{Error, Result};
 use crate::kernel::object::Object;
 use crate::queue::doorbell::Doorbell;
-use crate::queue::memory::{Allocator, Pages};
+use crate::queue::memory::{Allocator, Pages, ensure_heap_room};
 use crate::queue::owner::Owner;
 use crate::queue::recv::{EntryRing, RecvRing};
 use crate::queue::send::{SendParts, SendRing};
@@ -87,6 +87,7 @@ impl<T: Held> QpRequirements<'_, T> {
         // One mapping holds both rings, each from the start of a page.
         let recv_offset = Pages::round_up(send_size.bytes);
         let pages = Arc::new(Pages::new(VERB, recv_offset + recv_size.bytes, self.allocator)?);
+        ensure_heap_room(VERB, send_size.depth + recv_size.depth)?;
         let (send_ring, recv_ring) = (pages.start(), pages.start::<u8>().wrapping_add(recv_offset));
         let rings = QpRings {
             pages: &pages,

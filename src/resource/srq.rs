@@ -12,7 +12,7 @@ use crate::error::{Error, Result, within};
 use crate::kernel::object::Object;
 use crate::queue::doorbell::Doorbell;
 use crate::queue::lock::SpinLock;
-use crate::queue::memory::{Allocator, Pages};
+use crate::queue::memory::{Allocator, Pages, ensure_heap_room};
 use crate::queue::recv::EntryRing;
 use crate::queue::shadow::Held;
 use crate::queue::shared_recv::SharedRecvRing;
@@ -44,6 +44,7 @@ impl<T: Held> Srq<T> {
         let size = context.sizer.shared_recv(depth, sges)?;
         let doorbells = context.doorbells()?.page;
         let pages = Arc::new(Pages::new(VERB, size.bytes, allocator)?);
+        ensure_heap_room(VERB, size.depth)?;
         let request = CreateSrq {
             user_handle,
             pd_handle: pd.handle(),

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
 
+use bnxt_re::queue::memory::ensure_heap_room;
 use bnxt_re::{Error, Result};
 use libc::c_int;
 
@@ -50,7 +51,7 @@ pub fn status(verb: impl FnOnce() -> Result<()>) -> c_int {
 
 /// For a verb that returns an object, or null with `errno` set.
 pub fn pointer<T>(verb: impl FnOnce() -> Result<*mut T>) -> *mut T {
-    guarded(verb).unwrap_or_default()
+    guarded(|| ensure_heap_room("making an object", 0).and_then(|()| verb())).unwrap_or_default()
 }
 
 /// Refuses the bits of a mask or a set of flags that are not `known`.

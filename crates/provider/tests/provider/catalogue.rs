@@ -24,3 +24,14 @@ fn eight_million_datagrams_do_not_stall_p4() {
     let sandbox = Sandbox::with_c_program("catalogue");
     sandbox.run(Provider::Ours.on("p4"), "./catalogue slow_datagrams_never_stall_the_oldest_chip");
 }
+
+#[test]
+fn running_out_of_memory_gives_enomem() {
+    let sandbox = Sandbox::with_c_program("out_of_memory");
+    for object in ["qp 4000", "qp 1", "cq 1", "cq 5000", "srq 1", "srq 4000", "mr 1"] {
+        // In KiB. Each limit makes another allocation the first to fail.
+        for headroom in [6000, 6100, 6300, 6700] {
+            sandbox.run(Provider::Ours.on("p7"), &format!("./out_of_memory {object} {headroom}"));
+        }
+    }
+}

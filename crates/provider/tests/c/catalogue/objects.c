@@ -1,10 +1,6 @@
 /* Objects that the program spoils, leaves behind, or has no memory for. */
 #include "catalogue.h"
 
-#include <sys/resource.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #define REFUSED_WITH_OTHER_HANDLE(object, call) \
 	do { \
 		(object)->handle ^= 0x4000; \
@@ -52,8 +48,8 @@ static void take_back(struct ibv_pd *domain, void *unused, void *ring, uint64_t 
 {
 	CHECK(domain->context == context);
 	/* The kernel has destroyed the ring's QP by now. */
-	CHECK(control("live_objects", 0) < objects_at_last_free);
-	objects_at_last_free = control("live_objects", 0);
+	CHECK(control("objects", 0) < objects_at_last_free);
+	objects_at_last_free = control("objects", 0);
 	rings_lent--;
 	free(ring);
 }
@@ -69,7 +65,7 @@ CASE(closing_a_context_stops_its_queues_before_it_frees_their_rings)
 	for (int i = 0; i < 20; i++)
 		make_end(RC);
 	EQUAL(rings_lent, 20);
-	objects_at_last_free = control("live_objects", 0);
+	objects_at_last_free = control("objects", 0);
 	OK(ibv_close_device(context));
 	EQUAL(rings_lent, 0);
 }

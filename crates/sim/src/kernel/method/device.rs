@@ -3,7 +3,7 @@
 use bnxt_re::abi::ioctl::{
     Method, QueryPortReplyEx, invoke_write, query_port, reg_dmabuf_mr as dma_buf,
 };
-use bnxt_re::abi::uverbs::{QueryPortReply, RegMr};
+use bnxt_re::abi::uverbs::{self, QueryPortReply, RegMr};
 use zerocopy::IntoBytes;
 
 use super::object::{ASYNC_EVENT, DEVICE};
@@ -120,6 +120,9 @@ fn invoke(session: &mut Session, attributes: &mut Attributes) -> Result {
     let (input, output) =
         (attributes.bytes(invoke_write::CORE_IN)?, attributes.room(invoke_write::CORE_OUT)?);
     require(input.len() >= least_in && output.len() >= least_out, ENOSPC)?;
+    // The newest kernels take the command's attribute for GET_CONTEXT's list of descriptors.
+    let misread = number == uverbs::command::GET_CONTEXT && session.driver.model.is_newest();
+    require(!misread, EINVAL)?;
     with_driver_data(attributes, |data| {
         let driver = DriverData { ..*data };
         session.execute(&Command { number, input: &input, output, driver })

@@ -13,7 +13,7 @@ use crate::model::{MAX_FETCHES, MTU_4096, Model, PORT};
 use crate::nic::{Access, Qp, Service, State};
 use crate::os::is_privileged;
 use crate::transport::{Limits, ack_timeout};
-use crate::wire::{MASK_24, Route};
+use crate::wire::{DEFAULT_PKEY, MASK_24, Route};
 
 const STATES: [State; 7] = [
     State::Reset,
@@ -27,6 +27,7 @@ const STATES: [State; 7] = [
 const CONTROLLED_QKEY: u32 = 1 << 31;
 /// What the driver makes of an MTU code that it does not know.
 const MTU_2048: u8 = 4;
+const MTU_256: u8 = 1;
 const MTU_UNIT: u32 = 128;
 
 impl Session<'_> {
@@ -69,9 +70,14 @@ impl Session<'_> {
     pub(super) fn query_qp(&mut self, handle: u32) -> Result<QueryQpReply> {
         let object = self.context.objects.get(handle, Kind::Qp)?;
         let (record, qp) = object.qp.as_ref().zip(self.nic.qps.get(&object.id)).ok_or(EINVAL)?;
+        // The driver shifts the MTU twice, leaves out the current state, and gives the P_Key for
+        // its index. Old ones leave out the port too.
         Ok(QueryQpReply {
             qp_state: qp.state() as u8,
-            cur_qp_state: qp.state() as u8,
+            cur_qp_state: State::Reset as u8,
+            path_mtu: MTU_256,
+            pkey_index: if qp.state() == State::Reset { 0 } else { DEFAULT_PKEY },
+            port_num: if self.driver.model.is_modern() { PORT } else { 0 },
             sq_psn: qp.requester.next_psn(),
             rq_psn: qp.responder.expected_psn(),
             ..record.attributes

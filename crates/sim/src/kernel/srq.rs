@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 use super::command::{DriverData, Extras};
 use super::objects::{Kind, Object};
 use super::{EINVAL, Result, Session, require};
-use crate::model::{MAX_SRQ_REQUESTS, SLOT_BYTES, STATIC_SGES, STATIC_SLOTS};
+use crate::model::{Linux, MAX_SRQ_REQUESTS, SLOT_BYTES, STATIC_SGES, STATIC_SLOTS};
 use crate::nic::{ReceiveQueue, Srq};
 
 impl Session<'_> {
@@ -34,8 +34,9 @@ impl Session<'_> {
         };
         data.reply(&SrqReply { srq_id, reserved: 0, comp_mask }.as_bytes()[..length]);
         let queue = ReceiveQueue::new(ring, STATIC_SLOTS, pd);
-        let srq =
-            Srq { context: self.context.id, queue, max_sges: max_sge, toggle, events, limit: 0 };
+        let arm_enabled = request.srq_limit != 0 || self.driver.model.linux >= Linux::V6_12;
+        let context = self.context.id;
+        let srq = Srq { context, queue, max_sges: max_sge, toggle, events, limit: 0, arm_enabled };
         self.nic.resources.srqs.insert(srq_id, srq);
         let srq_handle = self.context.objects.insert(Object::new(Kind::Srq, srq_id, [pd_handle]));
         Ok(CreateSrqReply { srq_handle, max_wr, max_sge, srqn: 0 })
@@ -47,9 +48,18 @@ impl Session<'_> {
     }
 
     pub(super) fn modify_srq(&mut self, request: &ModifySrq) -> Result {
+        let id = self.context.objects.id(request.srq_handle, Kind::Srq)?;
+        let arms = self.driver.model.is_modern();
         let srq = self.srq(request.srq_handle)?;
         require(request.attr_mask == SRQ_LIMIT && request.srq_limit <= srq.queue.depth(), EINVAL)?;
-        srq.limit = request.srq_limit;
+        if arms {
+            srq.limit = request.srq_limit;
+        } else {
+            let qp = id | request.srq_limit;
+            self.nic.resources.log.malformed(format_args!(
+                "SRQ {id:#x}: this kernel answers a limit by ringing the send doorbell of QP {qp:#x}"
+            ));
+        }
         Ok(())
     }
 

@@ -112,6 +112,8 @@ pub struct Srq {
     pub events: EventSource,
     /// An event comes when a message leaves fewer entries than this. Zero is unarmed.
     pub limit: u32,
+    /// The driver has rung ARMENA, without which no event comes.
+    pub arm_enabled: bool,
 }
 
 impl Srq {
@@ -127,7 +129,7 @@ impl Srq {
 
     pub fn take(&mut self) -> Option<Receive> {
         let receive = self.queue.take()?;
-        if self.queue.available() < self.limit {
+        if self.arm_enabled && self.queue.available() < self.limit {
             self.limit = 0;
             self.toggle.advance();
             self.events.raise(Event::SrqLimitReached);

@@ -71,6 +71,11 @@ impl Session<'_> {
             self.nic.resources.log.malformed(message);
             return Err(EINVAL);
         }
+        if variable && depth == MAX_SEND_SLOTS {
+            let message =
+                format_args!("a send ring has {depth} slots, so 0xffff is an index in it");
+            self.nic.resources.log.malformed(message);
+        }
         let ring_bytes = (depth * entry_slots * SLOT_BYTES) as usize;
         if service != Service::Reliable {
             return Ok(SendQueue::new(self.pin_ring(ours.send_ring, ring_bytes)?, variable, None));

@@ -73,6 +73,7 @@ impl Sending<'_> {
     fn check_operation(&mut self, request: &Request) -> Result<(), SendError> {
         let rule = match (self.qp.service, request.operation) {
             (Service::Raw, _) => "a raw QP is for capture, and cannot send",
+            (Service::Datagram, _) if request.fenced => "a UD WQE must have no fence",
             (Service::Datagram, Operation::Send(Extra::None | Extra::Immediate(_))) => {
                 return Ok(());
             }

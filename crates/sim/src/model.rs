@@ -13,6 +13,7 @@ pub enum Chip {
 pub enum Linux {
     V5_10,
     V6_1,
+    V6_11,
     V6_12,
     Of2026,
 }
@@ -75,6 +76,7 @@ impl From<Profile> for Model {
             Profile::P4Linux5_10 => (Chip::P4, Linux::V5_10),
             Profile::P5Linux6_1 => (Chip::P5, Linux::V6_1),
             Profile::P7Linux2026 => (Chip::P7, Linux::Of2026),
+            Profile::P7Linux6_11 => (Chip::P7, Linux::V6_11),
         };
         let chip_number = match chip {
             Chip::P4 => 0x16d7,
@@ -90,7 +92,7 @@ impl From<Profile> for Model {
 impl Model {
     /// Whether the driver has its own ioctl methods, exact depths and CQ resizing.
     pub fn is_modern(self) -> bool {
-        self.linux >= Linux::V6_12
+        self.linux >= Linux::V6_11
     }
 
     pub fn is_newest(self) -> bool {
@@ -102,18 +104,22 @@ impl Model {
         self.chip == Chip::P7
     }
 
+    pub fn has_variable_wqes(self) -> bool {
+        self.is_p7() && self.linux >= Linux::V6_12
+    }
+
     pub fn max_queue_requests(self) -> u32 {
         const FIRMWARE_LIMIT: u32 = 0x8000;
         const P7_LIMIT: u32 = 4351;
         match self.chip {
-            Chip::P7 => P7_LIMIT,
+            Chip::P7 if self.has_variable_wqes() => P7_LIMIT,
             Chip::P5 if self.is_modern() => FIRMWARE_LIMIT - 1,
             _ => FIRMWARE_LIMIT - RESERVED_WQES - 2,
         }
     }
 
     pub fn max_sges(self) -> u32 {
-        if self.is_p7() { VARIABLE_SGES } else { STATIC_SGES }
+        if self.has_variable_wqes() { VARIABLE_SGES } else { STATIC_SGES }
     }
 
     pub fn has_atomics(self) -> bool {

@@ -18,12 +18,21 @@ pub enum Profile {
     P5Linux6_1,
     /// P7 under the driver of 2026: rate limits, raw QPs, flows and sizes taken as given.
     P7Linux2026,
+    /// P7 under Linux 6.11: static WQEs with an MSN table.
+    P7Linux6_11,
 }
 
 impl Profile {
     /// Every profile.
-    pub const ALL: &[Self] =
-        &[Self::P4, Self::P5, Self::P7, Self::P4Linux5_10, Self::P5Linux6_1, Self::P7Linux2026];
+    pub const ALL: &[Self] = &[
+        Self::P4,
+        Self::P5,
+        Self::P7,
+        Self::P4Linux5_10,
+        Self::P5Linux6_1,
+        Self::P7Linux2026,
+        Self::P7Linux6_11,
+    ];
 
     /// A short name, such as `p7` or `p5-linux-6.1`.
     pub fn name(self) -> &'static str {
@@ -34,6 +43,7 @@ impl Profile {
             Self::P4Linux5_10 => "p4-linux-5.10",
             Self::P5Linux6_1 => "p5-linux-6.1",
             Self::P7Linux2026 => "p7-linux-2026",
+            Self::P7Linux6_11 => "p7-linux-6.11",
         }
     }
 

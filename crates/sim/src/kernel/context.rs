@@ -135,7 +135,8 @@ impl Session<'_> {
         self.context.offers.insert(driver::SHARED_PAGE, Offer::Writable(page.clone()));
         self.context.shared_page = Some(page);
         self.context.exact_depths = wanted & wants::EXACT_DEPTHS != 0;
-        self.context.variable_wqes = wanted & wants::VARIABLE_WQES != 0 && model.is_p7();
+        self.context.variable_wqes =
+            wanted & wants::VARIABLE_WQES != 0 && model.has_variable_wqes();
         let reply = ContextReply {
             max_qp: MAX_OBJECTS,
             page_size: page_size() as u32,
@@ -160,9 +161,10 @@ impl Session<'_> {
 }
 
 fn offered(model: Model, wanted: u64) -> u64 {
+    let asked_for_mode = model.linux >= Linux::V6_12 && wanted & wants::VARIABLE_WQES != 0;
     let flags = [
         (offers::CHIP_ID, true),
-        (offers::WQE_MODE, model.linux == Linux::V6_1 || wanted & wants::VARIABLE_WQES != 0),
+        (offers::WQE_MODE, model.linux == Linux::V6_1 || asked_for_mode),
         (offers::PUSH, model.has_push()),
         (offers::PACING, model.pacing_fifo_depth().is_some()),
         (offers::EXACT_DEPTHS, wanted & wants::EXACT_DEPTHS != 0),

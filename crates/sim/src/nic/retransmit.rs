@@ -7,14 +7,13 @@ use crate::wire::MASK_24;
 const MSN_NEXT_SHIFT: u32 = 24;
 const MSN_START_SHIFT: u32 = 48;
 const PSN_NEXT_SHIFT: u32 = 32;
-const WIDE_START_OFFSET: usize = 8;
 
 /// How a table's entries look.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     /// Indexed like the doorbell.
     Psn,
-    /// The same, with the WQE's start.
+    /// The same in 16 bytes. The start slot that they add counts only with variable WQEs.
     WidePsn,
     /// Indexed by a counter of its own.
     Msn,
@@ -77,11 +76,7 @@ impl Table {
         let offset = index * self.format.entry_bytes();
         let word = u64::from_le(self.memory.get(offset));
         let (next, start) = match self.format {
-            Format::Psn => (word >> PSN_NEXT_SHIFT, None),
-            Format::WidePsn => (
-                word >> PSN_NEXT_SHIFT,
-                Some(u16::from_le(self.memory.get(offset + WIDE_START_OFFSET))),
-            ),
+            Format::Psn | Format::WidePsn => (word >> PSN_NEXT_SHIFT, None),
             Format::Msn => (word >> MSN_NEXT_SHIFT, Some((word >> MSN_START_SHIFT) as u16)),
         };
         let psns = PsnRange { first: word as u32 & MASK_24, next: next as u32 & MASK_24 };

@@ -118,11 +118,9 @@ impl Sending<'_> {
     }
 
     /// Whether `entry` is right for `wqe`.
-    ///
-    /// In a static ring the kernel records the start as a slot and the C provider as a WQE.
     fn fits(&self, wqe: &Fetched, psns: PsnRange) -> impl Fn(Entry) -> bool + Copy + use<> {
-        let starts = [wqe.position, self.queue.start_slot(wqe.position) & u32::from(u16::MAX)];
-        move |entry| entry.psns == psns && entry.start.is_none_or(|start| starts.contains(&start))
+        let position = wqe.position;
+        move |entry| entry.psns == psns && entry.start.is_none_or(|start| start == position)
     }
 
     /// Sends the next datagram, or the one that found the wire full. True if one has gone.
@@ -215,9 +213,9 @@ impl Requests for Sending<'_> {
         let entry = table.entry(index);
         self.queue.fetched[nth].recorded = Some((psns, index));
         if !fits(entry) {
-            let slot = self.queue.start_slot(wqe.position);
+            let start = wqe.position;
             let rule = format_args!(
-                "it has {psns:x?} and slot {slot:x}, but retransmit entry {index} is {entry:x?}"
+                "it has {psns:x?} and index {start:x}, but retransmit entry {index} is {entry:x?}"
             );
             self.report(Malformed, nth, rule);
         }

@@ -266,6 +266,10 @@ impl Driver {
                 wqes * 16 + nth * 8,
                 (psns.start | psns.end << 24 | (3 * start) << 48).as_bytes(),
             );
+        } else if self.adapter.profile() == Profile::P7Linux6_11 {
+            self.send_ring.put(nth * STATIC_WQE_BYTES, wqe);
+            let entry = psns.start | psns.end << 24 | start << 48;
+            self.send_ring.put(wqes * STATIC_WQE_BYTES + nth * 8, entry.as_bytes());
         } else {
             self.send_ring.put(nth * STATIC_WQE_BYTES, wqe);
             self.send_ring.put(

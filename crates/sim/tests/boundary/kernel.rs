@@ -18,7 +18,7 @@ const ARM: u64 = 6;
 
 #[test]
 fn each_kernel_offers_what_it_knows() {
-    let expected = [(0x03, 0), (0x0f, 0), (0x4b, 1), (0x01, 0), (0x03, 0), (0xcb, 1)];
+    let expected = [(0x03, 0), (0x0f, 0), (0x4b, 1), (0x01, 0), (0x03, 0), (0xcb, 1), (0x49, 0)];
     for (&profile, expected) in Profile::ALL.iter().zip(expected) {
         let (core, reply) =
             Node(Adapter::new(profile).host().open("uverbs0").unwrap()).get_context();

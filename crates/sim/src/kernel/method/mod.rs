@@ -62,7 +62,7 @@ impl Definition {
         attributes: &'static [Spec],
         run: fn(&mut Session, &mut Attributes) -> Result,
     ) -> Self {
-        let since = if name.object < DRIVER_NAMESPACE { Linux::V5_10 } else { Linux::V6_12 };
+        let since = if name.object < DRIVER_NAMESPACE { Linux::V5_10 } else { Linux::V6_11 };
         Self { name, since, attributes, run }
     }
 }

@@ -6,6 +6,7 @@ mod support;
 mod batches;
 mod completions;
 mod datagrams;
+mod driver_faults;
 mod events;
 mod faults;
 mod flushes;

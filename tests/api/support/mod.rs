@@ -20,7 +20,8 @@ pub const GRH: usize = Completion::GRH_BYTES;
 /// A place whose key belongs to no region.
 pub const NOWHERE: Remote = Remote { address: 0x1000, rkey: 0 };
 /// The profiles whose kernel can resize CQs, and has dma-bufs and the driver's own methods.
-pub const MODERN: &[Profile] = &[Profile::P4, Profile::P5, Profile::P7, Profile::P7Linux2026, Profile::P7Linux6_11];
+pub const MODERN: &[Profile] =
+    &[Profile::P4, Profile::P5, Profile::P7, Profile::P7Linux2026, Profile::P7Linux6_11];
 const CQ_DEPTH: u32 = 1024;
 
 pub struct Rig {

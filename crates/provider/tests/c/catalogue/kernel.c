@@ -93,3 +93,18 @@ CASE_ON("p5 p7", doorbells_wait_while_the_fifo_is_full)
 		round_trip(&pair, 8, 0);
 	EQUAL(control("pacing_alarms", 0), 1);
 }
+
+CASE(a_query_of_a_qp_gives_what_was_set)
+{
+	struct shape shape = RC;
+	struct ibv_qp_attr attr;
+	struct ibv_qp_init_attr init;
+
+	shape.mtu = IBV_MTU_512;
+	OK(ibv_query_qp(make_pair(shape).a.qp, &attr, IBV_QP_STATE | IBV_QP_PATH_MTU, &init));
+	EQUAL(attr.path_mtu, IBV_MTU_512);
+	EQUAL(attr.cur_qp_state, IBV_QPS_RTS);
+	EQUAL(attr.pkey_index, 0);
+	EQUAL(attr.port_num, PORT);
+	EQUAL(attr.ah_attr.port_num, PORT);
+}

@@ -116,6 +116,10 @@ impl<D> Request<Rc, D> {
     }
 
     /// A send that invalidates one of the peer's remote keys.
+    ///
+    /// It is for a kernel peer, such as an NVMe-oF initiator, which makes such keys by fast
+    /// registration. On hardware an ordinary region's key cannot be invalidated, and fails the
+    /// peer's QP. The software adapter accepts one.
     #[inline(always)]
     pub fn send_with_invalidate(data: D, rkey: u32) -> Self {
         Self::new(Operation::send_with_invalidate(rkey), data)

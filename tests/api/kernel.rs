@@ -12,6 +12,7 @@ fn each_profile_is_recognised() {
         let expected = match rig.adapter.profile() {
             Profile::P4 | Profile::P4Linux5_10 => (Chip::P4, WqeMode::Static, 6, 96, false),
             Profile::P5 | Profile::P5Linux6_1 => (Chip::P5, WqeMode::Static, 6, 96, true),
+            Profile::P7Linux6_11 => (Chip::P7, WqeMode::Static, 6, 96, true),
             _ => (Chip::P7, WqeMode::Variable, 13, 208, true),
         };
         let (context, limits) = (&rig.context, rig.context.limits());

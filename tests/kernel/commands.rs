@@ -90,7 +90,9 @@ fn a_query_gives_back_what_modifications_have_set() {
         assert_eq!(rc.qp_state, QpState::ReadyToSend as u8);
         assert_eq!((rc.dest.dgid, rc.dest.sgid_index), (session.route().dgid, session.gid.index));
         assert_eq!((rc.dest_qp_num, rc.rq_psn, rc.sq_psn), (PEER_QP, 7, 9));
-        assert_eq!((rc.path_mtu, rc.max_rd_atomic, rc.max_dest_rd_atomic), (2, 4, 8));
+        // bnxt_re says 256 whatever was set.
+        assert_eq!(rc.path_mtu, if is_soft_roce() { 2 } else { 1 });
+        assert_eq!((rc.max_rd_atomic, rc.max_dest_rd_atomic), (4, 8));
         assert_eq!((rc.min_rnr_timer, rc.timeout, rc.retry_cnt, rc.rnr_retry), (12, 14, 6, 5));
         assert_eq!(query(QpType::Ud).qkey, QKEY);
     });

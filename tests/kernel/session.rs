@@ -68,7 +68,8 @@ impl AsFd for OneWay {
 
 impl DeviceFile for OneWay {
     unsafe fn write(&self, command: &[u8]) -> io::Result<()> {
-        assert!(!self.by_ioctl, "the kernel's ioctl was not noticed");
+        let opens = command.starts_with(&command::GET_CONTEXT.to_ne_bytes());
+        assert!(opens || !self.by_ioctl, "the kernel's ioctl was not noticed");
         // SAFETY: passed on to the caller.
         unsafe { self.file.write(command) }
     }

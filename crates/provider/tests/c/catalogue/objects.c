@@ -40,12 +40,14 @@ static long objects_at_last_free;
 
 static void *lend(struct ibv_pd *domain, void *unused, size_t size, size_t alignment, uint64_t type)
 {
+	(void)domain, (void)unused, (void)type;
 	rings_lent++;
 	return aligned_alloc(alignment, size);
 }
 
 static void take_back(struct ibv_pd *domain, void *unused, void *ring, uint64_t type)
 {
+	(void)unused, (void)type;
 	CHECK(domain->context == context);
 	/* The kernel has destroyed the ring's QP by now. */
 	CHECK(control("objects", 0) < objects_at_last_free);

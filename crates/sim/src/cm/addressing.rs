@@ -10,7 +10,7 @@ const VERSION: u8 = 0;
 const IPV4: u8 = 4 << 4;
 const IPV6: u8 = 6 << 4;
 
-/// Comes before the program's private data in a request or a lookup.
+/// Comes before the program's private data in a request or a SIDR_REQ.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct IpHeader {
@@ -21,15 +21,15 @@ struct IpHeader {
     destination: U128,
 }
 
-/// A request's view of who calls whom.
-pub struct Call<'a> {
+/// The socket addresses and the program's private data in a REQ or a SIDR_REQ.
+pub struct IpRequest<'a> {
     pub space: u16,
     pub source: SocketAddr,
     pub destination: SocketAddr,
     pub private_data: &'a [u8],
 }
 
-impl<'a> Call<'a> {
+impl<'a> IpRequest<'a> {
     /// `None` if the service is not one that is named by an IP address and a port.
     pub fn parse(service_id: u64, private_data: &'a [u8]) -> Option<Self> {
         let (header, private_data) = IpHeader::read_from_prefix(private_data).ok()?;

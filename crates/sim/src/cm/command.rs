@@ -13,8 +13,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::channel::{ChannelId, Handle};
 use super::describe;
-use super::endpoint::{Endpoint, Platform, RC, errno, require};
-use super::switchboard::Switchboard;
+use super::id::{CmId, Platform, RC, errno, require};
+use super::id_table::IdTable;
 use crate::services::Sender;
 
 /// `IB_EVENT_COMM_EST`.
@@ -30,7 +30,7 @@ pub trait UserMemory {
 
 /// Carries out one command. GET_EVENT never waits: it fails with `EAGAIN`.
 pub fn execute(
-    board: &mut Switchboard,
+    table: &mut IdTable,
     wire: &mut Sender,
     channel: ChannelId,
     written: &[u8],
@@ -40,11 +40,11 @@ pub fn execute(
         CommandHeader::read_from_prefix(written).map_err(|_| errno(libc::EINVAL))?;
     require(usize::from(header.in_size) <= body.len())?;
     let room = header.out_size.into();
-    Command { board, channel, body, room, memory }.run(wire, header.command)
+    Command { table, channel, body, room, memory }.run(wire, header.command)
 }
 
 struct Command<'a> {
-    board: &'a mut Switchboard,
+    table: &'a mut IdTable,
     channel: ChannelId,
     body: &'a [u8],
     /// The size of the program's buffer for the reply.
@@ -73,7 +73,7 @@ impl Command<'_> {
             command::ACCEPT => self.accept(wire, self.body()?),
             command::REJECT => self.reject(wire, self.body()?),
             command::NOTIFY => self.notify(wire, self.body()?),
-            command::DISCONNECT => self.board.disconnect(wire, self.own(self.body::<Id>()?.id)?),
+            command::DISCONNECT => self.table.disconnect(wire, self.own(self.body::<Id>()?.id)?),
             // The hardware has no multicast.
             command::JOIN_IP_MCAST | command::JOIN_MCAST => Err(errno(libc::EOPNOTSUPP)),
             command::LEAVE_MCAST => Err(errno(libc::ENOENT)),
@@ -88,11 +88,11 @@ impl Command<'_> {
     }
 
     fn own(&self, id: u32) -> io::Result<Handle> {
-        self.board.check(self.channel, id)
+        self.table.check(self.channel, id)
     }
 
-    fn endpoint(&mut self, id: u32) -> io::Result<(&mut Endpoint, &Platform)> {
-        Ok(self.board.endpoint(self.own(id)?))
+    fn cm_id(&mut self, id: u32) -> io::Result<(&mut CmId, &Platform)> {
+        Ok(self.table.cm_id(self.own(id)?))
     }
 
     /// Stores what `act` returns. If there is no room for that, `act` does not run.
@@ -111,14 +111,14 @@ impl Command<'_> {
     fn create(&mut self, create: CreateId) -> io::Result<()> {
         self.reply(create.response, |this| {
             let id =
-                this.board.create(this.channel, create.uid, create.port_space, create.qp_type)?;
+                this.table.create(this.channel, create.uid, create.port_space, create.qp_type)?;
             Ok(Id { id })
         })
     }
 
     fn destroy(&mut self, wire: &mut Sender, destroy: Query) -> io::Result<()> {
         self.reply(destroy.response, |this| {
-            let events_reported = this.board.destroy(wire, this.own(destroy.id)?);
+            let events_reported = this.table.destroy(wire, this.own(destroy.id)?);
             Ok(EventCount { events_reported })
         })
     }
@@ -126,29 +126,29 @@ impl Command<'_> {
     /// Linux wants the old file as proof of ownership. Here all IDs are one process's anyway.
     fn migrate(&mut self, migrate: Query) -> io::Result<()> {
         self.reply(migrate.response, |this| {
-            let events_reported = this.board.migrate(migrate.id, this.channel)?;
+            let events_reported = this.table.migrate(migrate.id, this.channel)?;
             Ok(EventCount { events_reported })
         })
     }
 
     fn get_event(&mut self, get: GetEvent) -> io::Result<()> {
         self.reply(get.response, |this| {
-            this.board.next_event(this.channel).ok_or_else(|| errno(libc::EAGAIN))
+            this.table.next_event(this.channel).ok_or_else(|| errno(libc::EAGAIN))
         })
     }
 
     fn set_option(&mut self, set: SetOption) -> io::Result<()> {
         let memory = self.memory;
-        let (endpoint, platform) = self.endpoint(set.id)?;
+        let (cm_id, platform) = self.cm_id(set.id)?;
         let byte = || option_value::<u8>(memory, &set);
         let flag = || option_value::<i32>(memory, &set).map(|value| value != 0);
         match (set.level, set.name) {
-            option::TOS => endpoint.traffic_class = byte()?,
-            option::REUSEADDR => endpoint.set_reusable(platform, flag()?)?,
-            option::AFONLY => endpoint.set_one_family(platform, flag()?)?,
+            option::TOS => cm_id.traffic_class = byte()?,
+            option::REUSEADDR => cm_id.set_reusable(platform, flag()?)?,
+            option::AFONLY => cm_id.set_one_family(platform, flag()?)?,
             option::ACK_TIMEOUT => {
-                require(endpoint.qp_type == RC)?;
-                endpoint.ack_timeout = Some(byte()? & ACK_TIMEOUT_MASK);
+                require(cm_id.qp_type == RC)?;
+                cm_id.ack_timeout = Some(byte()? & ACK_TIMEOUT_MASK);
             }
             // librdmacm then asks for the route instead.
             option::IB_PATH => return Err(errno(libc::EINVAL)),
@@ -159,29 +159,29 @@ impl Command<'_> {
 
     fn bind_ip(&mut self, bind: BindIp) -> io::Result<()> {
         let address = ip_address(&bind.address)?;
-        let (endpoint, platform) = self.endpoint(bind.id)?;
-        endpoint.bind(platform, address)
+        let (cm_id, platform) = self.cm_id(bind.id)?;
+        cm_id.bind(platform, address)
     }
 
     fn bind(&mut self, bind: Bind) -> io::Result<()> {
         require(bind.reserved == 0)?;
         let address = stored_address(&bind.address, bind.address_size)?;
-        let (endpoint, platform) = self.endpoint(bind.id)?;
+        let (cm_id, platform) = self.cm_id(bind.id)?;
         match IbAddress::read_from_prefix(&bind.address.bytes) {
-            Ok((ib, _)) if ib.family == AF_IB && ib.gid == [0; 16] => endpoint.bind_without_ip(),
-            _ => endpoint.bind(platform, ip_address(&address)?),
+            Ok((ib, _)) if ib.family == AF_IB && ib.gid == [0; 16] => cm_id.bind_without_ip(),
+            _ => cm_id.bind(platform, ip_address(&address)?),
         }
     }
 
     fn listen(&mut self, listen: IdAndValue) -> io::Result<()> {
-        let (endpoint, platform) = self.endpoint(listen.id)?;
-        endpoint.listen(platform, listen.value)
+        let (cm_id, platform) = self.cm_id(listen.id)?;
+        cm_id.listen(platform, listen.value)
     }
 
     fn resolve_ip(&mut self, resolve: ResolveIp) -> io::Result<()> {
         let source = (resolve.source.family != 0).then(|| ip_address(&resolve.source));
         let (source, destination) = (source.transpose()?, ip_address(&resolve.destination)?);
-        self.board.resolve_address(self.own(resolve.id)?, source, destination)
+        self.table.resolve_address(self.own(resolve.id)?, source, destination)
     }
 
     fn resolve_address(&mut self, resolve: ResolveAddr) -> io::Result<()> {
@@ -200,15 +200,15 @@ impl Command<'_> {
     fn resolve_route(&mut self, resolve: IdAndValue) -> io::Result<()> {
         let handle = self.own(resolve.id)?;
         require(resolve.value != 0)?;
-        self.board.resolve_route(handle)
+        self.table.resolve_route(handle)
     }
 
     fn describe<T: IntoBytes + Immutable>(
         &mut self,
         query: Query,
-        describe: fn(&Endpoint) -> T,
+        describe: fn(&CmId) -> T,
     ) -> io::Result<()> {
-        self.reply(query.response, |this| Ok(describe(this.endpoint(query.id)?.0)))
+        self.reply(query.response, |this| Ok(describe(this.cm_id(query.id)?.0)))
     }
 
     fn query(&mut self, query: Query) -> io::Result<()> {
@@ -222,7 +222,7 @@ impl Command<'_> {
     }
 
     fn query_path(&mut self, query: Query) -> io::Result<()> {
-        let path = describe::packed_path(self.endpoint(query.id)?.0);
+        let path = describe::packed_path(self.cm_id(query.id)?.0);
         let head = QueryPathReply { path_count: path.is_some().into(), reserved: 0 };
         self.reply(query.response, |_| Ok(head))?;
         match path.filter(|path| size_of_val(&head) + size_of_val(path) <= self.room) {
@@ -236,21 +236,21 @@ impl Command<'_> {
     fn qp_attributes(&mut self, query: Query) -> io::Result<()> {
         self.reply(query.response, |this| {
             require(query.argument <= QpState::Error as u32)?;
-            this.board.qp_attributes(this.own(query.id)?, query.argument)
+            this.table.qp_attributes(this.own(query.id)?, query.argument)
         })
     }
 
     fn connect(&mut self, wire: &mut Sender, connect: Connect) -> io::Result<()> {
         require(connect.param.valid != 0)?;
-        self.board.connect(wire, self.own(connect.id)?, &connect.param)
+        self.table.connect(wire, self.own(connect.id)?, &connect.param)
     }
 
     fn accept(&mut self, wire: &mut Sender, accept: Accept) -> io::Result<()> {
         let handle = self.own(accept.id)?;
         let param = (accept.param.valid != 0).then_some(&accept.param);
-        self.board.accept(wire, handle, param)?;
+        self.table.accept(wire, handle, param)?;
         if param.is_some() {
-            self.board.endpoint(handle).0.uid = accept.uid;
+            self.table.cm_id(handle).0.uid = accept.uid;
         }
         Ok(())
     }
@@ -262,13 +262,13 @@ impl Command<'_> {
             _ => return Err(errno(libc::EINVAL)),
         };
         let data = &reject.private_data[..reject.private_data_len.into()];
-        self.board.reject(wire, self.own(reject.id)?, reason, data)
+        self.table.reject(wire, self.own(reject.id)?, reason, data)
     }
 
     fn notify(&mut self, wire: &mut Sender, notify: IdAndValue) -> io::Result<()> {
         let handle = self.own(notify.id)?;
         require(notify.value == COMMUNICATION_ESTABLISHED)?;
-        self.board.establish(wire, handle)
+        self.table.establish(wire, handle)
     }
 }
 

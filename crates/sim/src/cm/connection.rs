@@ -1,19 +1,19 @@
-//! The state machine of one connection, or of one datagram service lookup.
+//! The state machine of one connection, or of one service ID resolution (SIDR).
 
 use std::time::{Duration, Instant};
 
 use bnxt_re::abi::rdma_cm::reject_reason as reason;
 
 use super::message::{
-    CommId, Disconnect, DisconnectReply, LookupReply, Message, Ready, Receipt, Reject, Reply,
-    lookup_status, subject,
+    CommId, Disconnect, DisconnectReply, Message, Mra, Ready, Reject, Reply, SidrReply,
+    sidr_status, subject,
 };
 use crate::services::{Datagram, Retry, Route, Sender};
 
 /// The wait before a message is repeated: about a second, a quarter of Linux's.
 pub const RESPONSE_TIMEOUT: u8 = 18;
 pub const MAX_RETRIES: u8 = 15;
-/// The wait that a receipt asks for while the program makes up its mind: about a minute.
+/// The wait that an MRA asks for while the program makes up its mind: about a minute.
 const SERVICE_TIMEOUT: u8 = 24;
 
 const RETRY: Retry = Retry { interval: duration(RESPONSE_TIMEOUT), retries: MAX_RETRIES };
@@ -46,7 +46,7 @@ pub enum State {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {
     Replied(Reply),
-    LookupAnswered(LookupReply),
+    SidrReplied(SidrReply),
     Established,
     Rejected(Reject),
     Unreachable,
@@ -80,15 +80,15 @@ pub struct Connection {
     pub terms: Terms,
     guid: u64,
     transaction: u64,
-    /// Our last word on the peer's request, said again if that is repeated.
-    conclusion: Option<Message>,
+    /// Our answer to the peer's request, sent again if that is repeated.
+    response: Option<Message>,
 }
 
 impl Connection {
-    /// The active end, which sends `opening`: a request or a lookup.
+    /// The active end, which sends `opening`: a request or a SIDR_REQ.
     pub fn start(wire: &mut Sender, id: CommId, route: Route, mut opening: Message) -> Self {
         let mut connection = Self::new(id, route, State::LookupSent, wire.transaction());
-        if let Message::Lookup(lookup) = &mut opening {
+        if let Message::SidrRequest(lookup) = &mut opening {
             lookup.local_id = id;
         }
         if let Message::Request(request) = &mut opening {
@@ -102,7 +102,7 @@ impl Connection {
                 ..Terms::default()
             };
         }
-        connection.insist(wire, opening);
+        connection.send_with_retries(wire, opening);
         connection
     }
 
@@ -112,7 +112,7 @@ impl Connection {
         let mut connection = Self::new(id, datagram.route, State::LookupReceived, transaction);
         connection.remote_id = message.ids().0;
         match message {
-            Message::Lookup(_) => Some(connection),
+            Message::SidrRequest(_) => Some(connection),
             Message::Request(request) => {
                 connection.state = State::RequestReceived;
                 connection.terms = Terms {
@@ -139,7 +139,7 @@ impl Connection {
             terms: Terms::default(),
             guid: 0,
             transaction,
-            conclusion: None,
+            response: None,
         }
     }
 
@@ -149,7 +149,7 @@ impl Connection {
         (reply.local_id, reply.remote_id) = (self.id, self.remote_id);
         self.terms.responder_resources = reply.responder_resources;
         self.terms.initiator_depth = reply.initiator_depth;
-        self.insist(wire, reply.into());
+        self.send_with_retries(wire, reply.into());
         Ok(())
     }
 
@@ -167,11 +167,11 @@ impl Connection {
         Ok(())
     }
 
-    /// Answers the peer's lookup.
-    pub fn answer(&mut self, wire: &mut Sender, mut reply: LookupReply) -> Result<(), WrongState> {
+    /// Answers the peer's SIDR_REQ.
+    pub fn answer(&mut self, wire: &mut Sender, mut reply: SidrReply) -> Result<(), WrongState> {
         self.step(State::LookupReceived, State::Over)?;
         reply.remote_id = self.remote_id;
-        self.conclude(wire, reply.into());
+        self.send_response(wire, reply.into());
         Ok(())
     }
 
@@ -185,7 +185,7 @@ impl Connection {
         };
         (reject.local_id, reject.remote_id) = (self.id, self.remote_id);
         self.end(wire);
-        self.conclude(wire, reject.into());
+        self.send_response(wire, reject.into());
         Ok(())
     }
 
@@ -200,17 +200,17 @@ impl Connection {
                     remote_id: self.remote_id,
                     remote_qp_number: self.terms.remote_qp_number,
                 };
-                self.insist(wire, request.into());
+                self.send_with_retries(wire, request.into());
             }
             State::DisconnectReceived => {
                 self.send_disconnect_reply(wire);
-                self.wait_out(wire);
+                self.enter_time_wait(wire);
             }
             _ => {}
         }
     }
 
-    /// Winds up for an owner that has gone, whatever the state.
+    /// Ends the exchange for an owner that has gone, whatever the state.
     pub fn abandon(&mut self, wire: &mut Sender) {
         let mut reject = Reject::because(reason::CONSUMER);
         if self.state == State::RequestSent {
@@ -218,7 +218,7 @@ impl Connection {
             reject.reason = reason::TIMEOUT;
             (reject.info, reject.info_length) = (self.guid, size_of::<u64>() as u8);
         }
-        let refusal = LookupReply::with_status(lookup_status::REJECTED);
+        let refusal = SidrReply::with_status(sidr_status::REJECTED);
         if self.state == State::LookupSent {
             self.end(wire);
         } else if self.reject(wire, reject).is_err() && self.answer(wire, refusal).is_err() {
@@ -235,13 +235,16 @@ impl Connection {
     ) -> Option<Notice> {
         use State::*;
         match (message, self.state) {
-            (Message::Request(_), RequestReceived) => self.send_receipt(wire, subject::REQUEST),
-            (Message::Reply(_), ReplyReceived) => self.send_receipt(wire, subject::REPLY),
+            (Message::Request(_), RequestReceived) => self.send_mra(wire, subject::REQUEST),
+            (Message::Reply(_), ReplyReceived) => self.send_mra(wire, subject::REPLY),
             (Message::Reply(_), Established | DisconnectSent) => self.send_ready(wire),
-            (Message::Request(_) | Message::Reply(_) | Message::Lookup(_), TimeWait(_) | Over) => {
-                self.repeat_conclusion(wire);
+            (
+                Message::Request(_) | Message::Reply(_) | Message::SidrRequest(_),
+                TimeWait(_) | Over,
+            ) => {
+                self.repeat_response(wire);
             }
-            (Message::Receipt(receipt), state) => {
+            (Message::Mra(receipt), state) => {
                 if let (subject::REQUEST, RequestSent) | (subject::REPLY, ReplySent) =
                     (receipt.subject, state)
                 {
@@ -255,12 +258,12 @@ impl Connection {
             (Message::Reject(reject), _) => return self.take_reject(wire, reject),
             (Message::Disconnect(_), _) => return self.take_disconnect(wire, transaction),
             (Message::DisconnectReply(_), DisconnectSent) => {
-                self.wait_out(wire);
+                self.enter_time_wait(wire);
                 return Some(Notice::Disconnected);
             }
-            (Message::LookupReply(reply), LookupSent) => {
+            (Message::SidrReply(reply), LookupSent) => {
                 self.end(wire);
-                return Some(Notice::LookupAnswered(reply));
+                return Some(Notice::SidrReplied(reply));
             }
             _ => {}
         }
@@ -286,7 +289,7 @@ impl Connection {
         use State::*;
         match self.state {
             RequestSent | RequestReceived | ReplySent => self.end(wire),
-            ReplyReceived | Established | DisconnectSent => self.wait_out(wire),
+            ReplyReceived | Established | DisconnectSent => self.enter_time_wait(wire),
             _ => return None,
         }
         Some(Notice::Rejected(reject))
@@ -302,7 +305,7 @@ impl Connection {
             }
             // Both ends have asked at once, so there is nothing left to agree to.
             DisconnectSent => {
-                self.wait_out(wire);
+                self.enter_time_wait(wire);
                 Some(Notice::Disconnected)
             }
             TimeWait(_) | Over => None,
@@ -316,7 +319,7 @@ impl Connection {
     /// The last message was repeated in vain.
     pub fn time_out(&mut self, wire: &mut Sender) -> Notice {
         if self.state == State::DisconnectSent {
-            self.wait_out(wire);
+            self.enter_time_wait(wire);
             return Notice::DisconnectTimedOut;
         }
         self.end(wire);
@@ -325,9 +328,9 @@ impl Connection {
 
     /// The peer's process has died, and its adapter with it. A kernel would have outlived it
     /// and wound the connection up: this is what it would have sent.
-    pub fn farewell(&self) -> Option<Message> {
+    pub fn final_message(&self) -> Option<Message> {
         use State::*;
-        let refusal = LookupReply::with_status(lookup_status::REJECTED);
+        let refusal = SidrReply::with_status(sidr_status::REJECTED);
         match self.state {
             RequestReceived => Some(Reject::because(reason::TIMEOUT).into()),
             RequestSent | ReplySent | ReplyReceived => {
@@ -352,32 +355,32 @@ impl Connection {
         self.state = State::Over;
     }
 
-    fn wait_out(&mut self, wire: &mut Sender) {
+    fn enter_time_wait(&mut self, wire: &mut Sender) {
         wire.cancel(self.id);
         self.state = State::TimeWait(wire.now() + duration(self.terms.ack_timeout));
     }
 
-    fn conclude(&mut self, wire: &mut Sender, message: Message) {
-        self.conclusion = Some(message);
-        self.repeat_conclusion(wire);
+    fn send_response(&mut self, wire: &mut Sender, message: Message) {
+        self.response = Some(message);
+        self.repeat_response(wire);
     }
 
-    fn repeat_conclusion(&self, wire: &mut Sender) {
+    fn repeat_response(&self, wire: &mut Sender) {
         let stale = Reject {
             local_id: self.id,
             remote_id: self.remote_id,
             subject: subject::OTHER,
             ..Reject::because(reason::STALE_CONNECTION)
         };
-        match &self.conclusion {
+        match &self.response {
             Some(message) => self.send(wire, message.clone()),
             None if self.state == State::Over => self.send(wire, stale.into()),
             None => {}
         }
     }
 
-    fn send_receipt(&self, wire: &mut Sender, subject: u8) {
-        let receipt = Receipt {
+    fn send_mra(&self, wire: &mut Sender, subject: u8) {
+        let receipt = Mra {
             local_id: self.id,
             remote_id: self.remote_id,
             subject,
@@ -401,7 +404,7 @@ impl Connection {
     }
 
     /// Sends `message` until it is answered.
-    fn insist(&self, wire: &mut Sender, message: Message) {
+    fn send_with_retries(&self, wire: &mut Sender, message: Message) {
         wire.request(self.id, self.datagram(&message), RETRY);
     }
 

@@ -14,7 +14,7 @@ use zerocopy::IntoBytes;
 
 use super::addressing::service_id;
 use super::connection::{Connection, State};
-use super::endpoint::{Endpoint, Platform, UD, errno};
+use super::id::{CmId, Platform, UD, errno};
 use crate::gid;
 use crate::model::{GUID, MTU_4096, PORT};
 use crate::wire::DEFAULT_PKEY;
@@ -35,37 +35,37 @@ fn gid_bytes(address: Option<SocketAddr>) -> [u8; 16] {
 }
 
 /// The local and the remote address. Until there is a peer, the latter has only a family.
-fn addresses(endpoint: &Endpoint) -> [InetAddress; 2] {
-    let local = endpoint.local.map(InetAddress::from).unwrap_or_default();
+fn addresses(cm_id: &CmId) -> [InetAddress; 2] {
+    let local = cm_id.local.map(InetAddress::from).unwrap_or_default();
     let nobody = InetAddress { family: local.family, ..InetAddress::default() };
-    [local, endpoint.remote.map_or(nobody, InetAddress::from)]
+    [local, cm_id.remote.map_or(nobody, InetAddress::from)]
 }
 
-pub fn route(endpoint: &Endpoint) -> QueryRouteReply {
-    let [source, destination] = addresses(endpoint);
+pub fn route(cm_id: &CmId) -> QueryRouteReply {
+    let [source, destination] = addresses(cm_id);
     let mut reply = QueryRouteReply {
         source,
         destination,
-        path_count: endpoint.route().is_some().into(),
+        path_count: cm_id.route().is_some().into(),
         ..QueryRouteReply::default()
     };
-    if endpoint.has_device() {
+    if cm_id.has_device() {
         (reply.node_guid, reply.port_num) = (GUID.into(), PORT);
-        reply.paths[0] = path(endpoint);
+        reply.paths[0] = path(cm_id);
     }
     reply
 }
 
-fn path(endpoint: &Endpoint) -> UserPath {
+fn path(cm_id: &CmId) -> UserPath {
     UserPath {
-        dgid: gid_bytes(endpoint.remote),
-        sgid: gid_bytes(endpoint.local),
-        flow_label: endpoint.flow_label().into(),
+        dgid: gid_bytes(cm_id.remote),
+        sgid: gid_bytes(cm_id.local),
+        flow_label: cm_id.flow_label().into(),
         reversible: 1,
         mtu: MTU_4096.into(),
         pkey: DEFAULT_PKEY.into(),
         hop_limit: HOP_LIMIT,
-        traffic_class: endpoint.traffic_class,
+        traffic_class: cm_id.traffic_class,
         mtu_selector: EXACTLY,
         rate_selector: EXACTLY,
         packet_life_time_selector: EXACTLY,
@@ -74,12 +74,12 @@ fn path(endpoint: &Endpoint) -> UserPath {
     }
 }
 
-pub fn packed_path(endpoint: &Endpoint) -> Option<PackedPath> {
-    let (path, (_, remote)) = (path(endpoint), endpoint.route()?);
+pub fn packed_path(cm_id: &CmId) -> Option<PackedPath> {
+    let (path, (_, remote)) = (path(cm_id), cm_id.route()?);
     let exactly = |value| EXACTLY << SELECTOR_SHIFT | value;
     Some(PackedPath {
         flags: PATH_FLAGS,
-        service_id: service_id(endpoint.space, remote.port()).into(),
+        service_id: service_id(cm_id.space, remote.port()).into(),
         dgid: path.dgid,
         sgid: path.sgid,
         flow_label_and_hop_limit: (path.flow_label.get() << u8::BITS | u32::from(HOP_LIMIT)).into(),
@@ -93,25 +93,25 @@ pub fn packed_path(endpoint: &Endpoint) -> Option<PackedPath> {
     })
 }
 
-pub fn ip_addresses(endpoint: &Endpoint) -> QueryAddrReply {
-    let [local, remote] = addresses(endpoint);
+pub fn ip_addresses(cm_id: &CmId) -> QueryAddrReply {
+    let [local, remote] = addresses(cm_id);
     let size = local.family_size();
     let ends = [&local, &remote].map(|address| &address.as_bytes()[..size]);
-    address_reply(endpoint, ends)
+    address_reply(cm_id, ends)
 }
 
-pub fn gids(endpoint: &Endpoint) -> QueryAddrReply {
-    let ends = [endpoint.local, endpoint.remote].map(|address| IbAddress {
+pub fn gids(cm_id: &CmId) -> QueryAddrReply {
+    let ends = [cm_id.local, cm_id.remote].map(|address| IbAddress {
         family: AF_IB,
         pkey: DEFAULT_PKEY.into(),
-        gid: gid_bytes(address.filter(|_| endpoint.has_device())),
-        service_id: service_id(endpoint.space, address.map_or(0, |a| a.port())).into(),
+        gid: gid_bytes(address.filter(|_| cm_id.has_device())),
+        service_id: service_id(cm_id.space, address.map_or(0, |a| a.port())).into(),
         ..IbAddress::default()
     });
-    address_reply(endpoint, ends.each_ref().map(IntoBytes::as_bytes))
+    address_reply(cm_id, ends.each_ref().map(IntoBytes::as_bytes))
 }
 
-fn address_reply(endpoint: &Endpoint, ends: [&[u8]; 2]) -> QueryAddrReply {
+fn address_reply(cm_id: &CmId, ends: [&[u8]; 2]) -> QueryAddrReply {
     let [source, destination] = ends.map(|address| AnyAddress {
         bytes: padded(address).expect("the storage holds any socket address"),
     });
@@ -122,7 +122,7 @@ fn address_reply(endpoint: &Endpoint, ends: [&[u8]; 2]) -> QueryAddrReply {
         destination,
         ..QueryAddrReply::default()
     };
-    if endpoint.has_device() {
+    if cm_id.has_device() {
         (reply.node_guid, reply.port_num) = (GUID.into(), PORT);
         reply.pkey = DEFAULT_PKEY.into();
     }
@@ -130,14 +130,14 @@ fn address_reply(endpoint: &Endpoint, ends: [&[u8]; 2]) -> QueryAddrReply {
 }
 
 /// The way to the peer.
-pub fn address_vector(platform: &Platform, endpoint: &Endpoint) -> AhAttr {
-    let index = endpoint.local.and_then(|local| platform.gid_index(local.ip()));
+pub fn address_vector(platform: &Platform, cm_id: &CmId) -> AhAttr {
+    let index = cm_id.local.and_then(|local| platform.gid_index(local.ip()));
     AhAttr {
-        dgid: gid_bytes(endpoint.remote),
-        flow_label: endpoint.flow_label(),
+        dgid: gid_bytes(cm_id.remote),
+        flow_label: cm_id.flow_label(),
         sgid_index: index.unwrap_or_default(),
         hop_limit: HOP_LIMIT,
-        traffic_class: endpoint.traffic_class,
+        traffic_class: cm_id.traffic_class,
         is_global: 1,
         port_num: PORT,
         ..AhAttr::default()
@@ -151,7 +151,7 @@ const RTS: u32 = QpState::ReadyToSend as u32;
 /// The attributes that take the ID's QP to `state`.
 pub fn qp_attributes(
     platform: &Platform,
-    endpoint: &Endpoint,
+    cm_id: &CmId,
     connection: Option<&Connection>,
     state: u32,
 ) -> io::Result<QpAttr> {
@@ -160,11 +160,11 @@ pub fn qp_attributes(
         mask: (mask | QpMask::STATE).bits(),
         qp_state: state,
         port_num: PORT,
-        rq_psn: endpoint.receive_psn,
+        rq_psn: cm_id.receive_psn,
         ..QpAttr::default()
     };
     let initial = |mask| with(mask | QpMask::PKEY_INDEX | QpMask::PORT);
-    if endpoint.qp_type == UD {
+    if cm_id.qp_type == UD {
         return Ok(QpAttr { qkey: UDP_QKEY, ..initial(QpMask::QKEY) });
     }
     let Some(connection) = connection else {
@@ -182,7 +182,7 @@ pub fn qp_attributes(
         RTR if knows_peer => {
             let path = QpMask::AV | QpMask::PATH_MTU | QpMask::DEST_QPN | QpMask::RQ_PSN;
             Ok(QpAttr {
-                ah_attr: address_vector(platform, endpoint),
+                ah_attr: address_vector(platform, cm_id),
                 path_mtu: MTU_4096.into(),
                 dest_qp_num: terms.remote_qp_number,
                 max_dest_rd_atomic: terms.responder_resources,
@@ -196,7 +196,7 @@ pub fn qp_attributes(
                 retry_cnt: terms.retry_count,
                 rnr_retry: terms.rnr_retry_count,
                 max_rd_atomic: terms.initiator_depth,
-                timeout: endpoint.ack_timeout.unwrap_or(terms.ack_timeout),
+                timeout: cm_id.ack_timeout.unwrap_or(terms.ack_timeout),
                 ..with(retries | QpMask::SQ_PSN | QpMask::MAX_QP_RD_ATOMIC)
             })
         }

@@ -8,9 +8,9 @@ use super::message::{CommId, DisconnectReply, Message};
 use crate::link::StationId;
 use crate::services::{Datagram, Delivery, Route, Sender};
 
-/// News of one connection.
+/// What has happened to one connection.
 pub enum Report {
-    /// A peer has opened it with this request or lookup.
+    /// A peer has opened it with this request or SIDR_REQ.
     Opened(Message),
     Changed(Notice),
 }
@@ -41,7 +41,7 @@ impl Manager {
         }
     }
 
-    /// Opens an exchange with a request or a lookup.
+    /// Opens an exchange with a request or a SIDR_REQ.
     pub fn start(&mut self, wire: &mut Sender, route: Route, opening: Message) -> CommId {
         let id = self.new_id();
         let connection = Connection::start(wire, id, route, opening);
@@ -82,7 +82,7 @@ impl Manager {
         self.abandoned.push_back((now + REPEAT_SPAN, id));
     }
 
-    /// Drops a connection without a word. A repeat of its request counts as a new one.
+    /// Drops a connection and sends nothing. A repeat of its request counts as a new one.
     pub fn forget(&mut self, wire: &mut Sender, id: CommId) {
         wire.cancel(id);
         if let Some(connection) = self.connections.remove(&id) {
@@ -140,21 +140,26 @@ impl Manager {
 
     /// The adapters whose death would end a connection.
     pub fn peers(&self) -> BTreeSet<StationId> {
-        let open = self.connections.values().filter(|c| c.farewell().is_some());
+        let open = self.connections.values().filter(|c| c.final_message().is_some());
         open.map(|connection| connection.route.station).collect()
     }
 
     /// Ends every exchange with an adapter whose process has died.
-    pub fn bury(&mut self, wire: &mut Sender, station: StationId) -> Vec<(CommId, Report)> {
-        let bereaved = self.connections.values().filter(|c| c.route.station == station);
-        let mut farewells: Vec<_> = bereaved.filter_map(|c| Some((c.id, c.farewell()?))).collect();
-        farewells.sort_by_key(|(id, _)| *id);
+    pub fn end_connections_to(
+        &mut self,
+        wire: &mut Sender,
+        station: StationId,
+    ) -> Vec<(CommId, Report)> {
+        let affected = self.connections.values().filter(|c| c.route.station == station);
+        let mut final_messages: Vec<_> =
+            affected.filter_map(|c| Some((c.id, c.final_message()?))).collect();
+        final_messages.sort_by_key(|(id, _)| *id);
         let deliver = |(id, message)| {
             let transaction = wire.transaction();
             let notice = self.update(id, |known| known.receive(wire, transaction, message))??;
             Some((id, Report::Changed(notice)))
         };
-        farewells.into_iter().filter_map(deliver).collect()
+        final_messages.into_iter().filter_map(deliver).collect()
     }
 
     /// Ends one time-wait that is over.

@@ -7,15 +7,15 @@ pub const CLASS: Class = Class { number: 0x07, version: 2 };
 /// A communication ID: one end's name for a connection.
 pub type CommId = u32;
 
-/// The message that a [`Reject`] or a [`Receipt`] is about.
+/// The message that a [`Reject`] or an [`Mra`] is about.
 pub mod subject {
     pub const REQUEST: u8 = 0;
     pub const REPLY: u8 = 1;
     pub const OTHER: u8 = 2;
 }
 
-/// The status of a [`LookupReply`].
-pub mod lookup_status {
+/// The status of a [`SidrReply`].
+pub mod sidr_status {
     pub const SUCCESS: u8 = 0;
     pub const UNSUPPORTED: u8 = 1;
     pub const REJECTED: u8 = 2;
@@ -159,7 +159,7 @@ messages! {
     }
 
     /// MRA: the message has arrived, and its answer will take a while.
-    Receipt = 0x0011 {
+    Mra = 0x0011 {
         [0, 0, 32] local_id: CommId,
         [4, 0, 32] remote_id: CommId,
         [8, 0, 2] subject: u8,
@@ -213,7 +213,7 @@ messages! {
     }
 
     /// SIDR_REQ: asks which datagram QP offers a service.
-    Lookup = 0x0017 {
+    SidrRequest = 0x0017 {
         [0, 0, 32] local_id: CommId,
         [4, 0, 16] partition_key: u16,
         [8, 0, 64] service_id: u64,
@@ -221,7 +221,7 @@ messages! {
     }
 
     /// SIDR_REP: names that QP.
-    LookupReply = 0x0018 {
+    SidrReply = 0x0018 {
         [0, 0, 32] remote_id: CommId,
         [4, 0, 8] status: u8,
         [8, 0, 24] qp_number: u32,
@@ -237,7 +237,7 @@ impl Reject {
     }
 }
 
-impl LookupReply {
+impl SidrReply {
     pub fn with_status(status: u8) -> Self {
         Self { status, ..Self::default() }
     }
@@ -248,9 +248,9 @@ impl Message {
     pub fn ids(&self) -> (CommId, CommId) {
         match self {
             Self::Request(m) => (m.local_id, 0),
-            Self::Lookup(m) => (m.local_id, 0),
-            Self::LookupReply(m) => (0, m.remote_id),
-            Self::Receipt(m) => (m.local_id, m.remote_id),
+            Self::SidrRequest(m) => (m.local_id, 0),
+            Self::SidrReply(m) => (0, m.remote_id),
+            Self::Mra(m) => (m.local_id, m.remote_id),
             Self::Reject(m) => (m.local_id, m.remote_id),
             Self::Reply(m) => (m.local_id, m.remote_id),
             Self::Ready(m) => (m.local_id, m.remote_id),

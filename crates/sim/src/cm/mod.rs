@@ -1,7 +1,7 @@
 //! Connection management: the CM protocol on QP1, and the `rdma_cm` node on top of it.
 //!
 //! From the bottom up: `message` is the wire format, `connection` the state machine and `manager`
-//! the table of connections. `endpoint` is an `rdma_cm_id`, `switchboard` the table of those, and
+//! the table of connections. `id` is an `rdma_cm_id`, `id_table` the table of those, and
 //! `command` what programs write. None of it has a socket or a clock.
 
 mod addressing;
@@ -9,11 +9,11 @@ mod channel;
 mod command;
 mod connection;
 mod describe;
-mod dialling;
-mod endpoint;
+mod id;
+mod id_table;
 mod manager;
 mod message;
-mod switchboard;
+mod pending;
 #[cfg(test)]
 mod tests;
 mod translate;
@@ -25,29 +25,29 @@ use std::time::{Duration, Instant};
 
 pub use channel::{ChannelId, Readiness};
 pub use command::UserMemory;
-pub use endpoint::Platform;
+pub use id::Platform;
 
 use crate::link::StationId;
 use crate::services::mad::method;
-use crate::services::{Agent, Datagram, Delivery, Services};
-use switchboard::Switchboard;
+use crate::services::{Agent, Datagram, Delivery, Gsi};
+use id_table::IdTable;
 
 /// How often the processes at the far end of connections are asked after.
-const ROLL_CALL_PERIOD: Duration = Duration::from_millis(200);
+const LIVENESS_CHECK_PERIOD: Duration = Duration::from_millis(200);
 
 /// One adapter's general services, with the connection manager as their consumer.
 pub struct Management {
-    services: Services,
+    services: Gsi,
     agent: Agent,
-    board: Switchboard,
-    next_roll_call: Option<Instant>,
-    /// Found dead at the last roll call. Until the next, what they sent last can still arrive.
+    table: IdTable,
+    next_liveness_check: Option<Instant>,
+    /// Found dead at the last liveness check. Until the next, what they sent last can still arrive.
     missing: BTreeSet<StationId>,
 }
 
 impl Management {
     pub fn new(platform: Platform) -> Self {
-        let mut services = Services::default();
+        let mut services = Gsi::default();
         let agent = services.register(message::CLASS, &[method::SEND]);
         services.snoop(|direction, Datagram { route, mad }| {
             tracing::trace!("QP1 {direction:?}, peer {}: {mad}", route.remote);
@@ -55,31 +55,31 @@ impl Management {
         Self {
             services,
             agent: agent.expect("the first claim has no rival"),
-            board: Switchboard::new(platform),
-            next_roll_call: None,
+            table: IdTable::new(platform),
+            next_liveness_check: None,
             missing: BTreeSet::new(),
         }
     }
 
     /// Follows a change of the GID table.
     pub fn set_addresses(&mut self, addresses: Vec<IpAddr>) {
-        self.board.platform.addresses = addresses;
+        self.table.platform.addresses = addresses;
     }
 
     /// The adapter has been unplugged.
     pub fn remove_device(&mut self) {
-        self.board.remove_device();
+        self.table.remove_device();
     }
 
     /// Opens `rdma_cm`.
     pub fn open(&mut self, readiness: Readiness) -> ChannelId {
-        self.board.open(readiness)
+        self.table.open(readiness)
     }
 
     /// Closes the file, which destroys its IDs.
     pub fn close(&mut self, channel: ChannelId, now: Instant) {
         let wire = &mut self.services.sender(self.agent, now);
-        self.board.close(wire, channel);
+        self.table.close(wire, channel);
     }
 
     /// Carries out one command. GET_EVENT never waits: it fails with `EAGAIN`.
@@ -91,7 +91,7 @@ impl Management {
         now: Instant,
     ) -> io::Result<()> {
         let wire = &mut self.services.sender(self.agent, now);
-        let outcome = command::execute(&mut self.board, wire, channel, written, memory);
+        let outcome = command::execute(&mut self.table, wire, channel, written, memory);
         self.watch_peers(now);
         outcome
     }
@@ -111,7 +111,7 @@ impl Management {
 
     /// When [`expire`](Self::expire) next has work.
     pub fn deadline(&self) -> Option<Instant> {
-        let deadlines = [self.services.deadline(), self.board.deadline(), self.next_roll_call];
+        let deadlines = [self.services.deadline(), self.table.deadline(), self.next_liveness_check];
         deadlines.into_iter().flatten().min()
     }
 
@@ -120,39 +120,39 @@ impl Management {
         for (_, delivery) in self.services.expire(now) {
             self.deliver(delivery, now);
         }
-        if self.board.deadline().is_some_and(|due| due <= now) {
-            self.board.expire(&mut self.services.sender(self.agent, now));
+        if self.table.deadline().is_some_and(|due| due <= now) {
+            self.table.expire(&mut self.services.sender(self.agent, now));
             self.watch_peers(now);
         }
-        if self.next_roll_call.is_some_and(|due| due <= now) {
-            self.call_roll(now);
+        if self.next_liveness_check.is_some_and(|due| due <= now) {
+            self.check_liveness(now);
         }
     }
 
     fn deliver(&mut self, delivery: Delivery, now: Instant) {
         let wire = &mut self.services.sender(self.agent, now);
-        if let Some((connection, report)) = self.board.manager.deliver(wire, delivery) {
-            self.board.hear(wire, connection, report);
+        if let Some((connection, report)) = self.table.manager.deliver(wire, delivery) {
+            self.table.take_report(wire, connection, report);
         }
     }
 
     fn watch_peers(&mut self, now: Instant) {
-        if self.next_roll_call.is_none() && !self.board.manager.is_empty() {
-            self.next_roll_call = Some(now + ROLL_CALL_PERIOD);
+        if self.next_liveness_check.is_none() && !self.table.manager.is_empty() {
+            self.next_liveness_check = Some(now + LIVENESS_CHECK_PERIOD);
         }
     }
 
-    fn call_roll(&mut self, now: Instant) {
+    fn check_liveness(&mut self, now: Instant) {
         let wire = &mut self.services.sender(self.agent, now);
         for &station in &self.missing {
-            for (connection, report) in self.board.manager.bury(wire, station) {
-                self.board.hear(wire, connection, report);
+            for (connection, report) in self.table.manager.end_connections_to(wire, station) {
+                self.table.take_report(wire, connection, report);
             }
         }
-        let station = &self.board.platform.station;
-        let mut peers = self.board.manager.peers();
+        let station = &self.table.platform.station;
+        let mut peers = self.table.manager.peers();
         peers.remove(&station.id());
-        self.next_roll_call = (!peers.is_empty()).then(|| now + ROLL_CALL_PERIOD);
+        self.next_liveness_check = (!peers.is_empty()).then(|| now + LIVENESS_CHECK_PERIOD);
         peers.retain(|&peer| !station.is_alive(peer));
         self.missing = peers;
     }

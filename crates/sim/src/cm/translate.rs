@@ -6,13 +6,13 @@ use bnxt_re::abi::rdma_cm::{ConnParam, Event, UDP_QKEY, UdParam, event, padded};
 use bnxt_re::abi::uverbs::AhAttr;
 use zerocopy::{Immutable, IntoBytes};
 
-use super::addressing::{Call, service_id};
+use super::addressing::{IpRequest, service_id};
 use super::connection::{MAX_RETRIES, Notice, RESPONSE_TIMEOUT};
 use super::describe::{self, ACK_TIMEOUT, HOP_LIMIT};
-use super::endpoint::{Endpoint, Platform, RC, UD, errno, require};
+use super::id::{CmId, Platform, RC, UD, errno, require};
 use super::message::{
-    Lookup, LookupReply, Message, PERMISSIVE_LID, RELIABLE_CONNECTION, Reply, Request,
-    lookup_status,
+    Message, PERMISSIVE_LID, RELIABLE_CONNECTION, Reply, Request, SidrReply, SidrRequest,
+    sidr_status,
 };
 use crate::gid;
 use crate::model::{ACK_DELAY, GUID, MTU_4096};
@@ -26,21 +26,21 @@ pub fn private_data<const N: usize>(bytes: &[u8]) -> io::Result<[u8; N]> {
     padded(bytes).ok_or_else(|| errno(libc::EINVAL))
 }
 
-/// The request or lookup for `call`, but for the sender's ID.
-pub fn opening(endpoint: &Endpoint, call: &Call, param: &ConnParam) -> io::Result<Message> {
+/// The request or SIDR_REQ for `ip`, but for the sender's ID.
+pub fn opening(cm_id: &CmId, ip: &IpRequest, param: &ConnParam) -> io::Result<Message> {
     let too_long = || errno(libc::EINVAL);
-    if endpoint.qp_type == UD {
-        return Ok(Message::Lookup(Lookup {
+    if cm_id.qp_type == UD {
+        return Ok(Message::SidrRequest(SidrRequest {
             local_id: 0,
             partition_key: DEFAULT_PKEY,
-            service_id: call.service_id(),
-            private_data: call.to_private_data().ok_or_else(too_long)?,
+            service_id: ip.service_id(),
+            private_data: ip.to_private_data().ok_or_else(too_long)?,
         }));
     }
-    require(endpoint.qp_type == RC)?;
+    require(cm_id.qp_type == RC)?;
     Ok(Message::Request(Request {
         local_id: 0,
-        service_id: call.service_id(),
+        service_id: ip.service_id(),
         guid: u64::from_be_bytes(GUID),
         qp_number: param.qp_num,
         responder_resources: param.responder_resources,
@@ -48,7 +48,7 @@ pub fn opening(endpoint: &Endpoint, call: &Call, param: &ConnParam) -> io::Resul
         remote_response_timeout: RESPONSE_TIMEOUT,
         transport: RELIABLE_CONNECTION,
         flow_control: (param.flow_control != 0).into(),
-        starting_psn: endpoint.receive_psn,
+        starting_psn: cm_id.receive_psn,
         local_response_timeout: RESPONSE_TIMEOUT,
         retry_count: param.retry_count.min(MAX_RETRY_COUNT),
         partition_key: DEFAULT_PKEY,
@@ -58,20 +58,20 @@ pub fn opening(endpoint: &Endpoint, call: &Call, param: &ConnParam) -> io::Resul
         srq: (param.srq != 0).into(),
         local_lid: PERMISSIVE_LID,
         remote_lid: PERMISSIVE_LID,
-        local_gid: gid::serving(call.source.ip()).to_bits(),
-        remote_gid: gid::serving(call.destination.ip()).to_bits(),
-        flow_label: endpoint.flow_label(),
-        traffic_class: endpoint.traffic_class,
+        local_gid: gid::serving(ip.source.ip()).to_bits(),
+        remote_gid: gid::serving(ip.destination.ip()).to_bits(),
+        flow_label: cm_id.flow_label(),
+        traffic_class: cm_id.traffic_class,
         hop_limit: HOP_LIMIT,
-        ack_timeout: endpoint.ack_timeout.unwrap_or(ACK_TIMEOUT),
-        private_data: call.to_private_data().ok_or_else(too_long)?,
+        ack_timeout: cm_id.ack_timeout.unwrap_or(ACK_TIMEOUT),
+        private_data: ip.to_private_data().ok_or_else(too_long)?,
     }))
 }
 
-pub fn reply(endpoint: &Endpoint, param: &ConnParam) -> io::Result<Reply> {
+pub fn reply(cm_id: &CmId, param: &ConnParam) -> io::Result<Reply> {
     Ok(Reply {
         qp_number: param.qp_num,
-        starting_psn: endpoint.receive_psn,
+        starting_psn: cm_id.receive_psn,
         responder_resources: param.responder_resources,
         initiator_depth: param.initiator_depth,
         ack_delay: ACK_DELAY,
@@ -84,14 +84,14 @@ pub fn reply(endpoint: &Endpoint, param: &ConnParam) -> io::Result<Reply> {
     })
 }
 
-pub fn lookup_reply(endpoint: &Endpoint, param: &ConnParam) -> io::Result<LookupReply> {
-    Ok(LookupReply {
-        status: lookup_status::SUCCESS,
+pub fn sidr_reply(cm_id: &CmId, param: &ConnParam) -> io::Result<SidrReply> {
+    Ok(SidrReply {
+        status: sidr_status::SUCCESS,
         qp_number: param.qp_num,
-        service_id: service_id(endpoint.space, endpoint.local.map_or(0, |a| a.port())),
+        service_id: service_id(cm_id.space, cm_id.local.map_or(0, |a| a.port())),
         qkey: UDP_QKEY,
         private_data: private_data(param.private_data())?,
-        ..LookupReply::default()
+        ..SidrReply::default()
     })
 }
 
@@ -127,10 +127,10 @@ fn ud_param(private_data: &[u8], qp_num: u32, qkey: u32, ah_attr: AhAttr) -> UdP
     }
 }
 
-/// Announces `call`, which came in `request` or else in a lookup.
-pub fn request_event(call: &Call, request: Option<&Request>) -> Event {
+/// Announces `ip`, which came in `request` or else in a SIDR_REQ.
+pub fn request_event(ip: &IpRequest, request: Option<&Request>) -> Event {
     let Some(request) = request else {
-        let param = ud_param(call.private_data, 0, 0, AhAttr::default());
+        let param = ud_param(ip.private_data, 0, 0, AhAttr::default());
         return event_with(event::CONNECT_REQUEST, 0, param);
     };
     let param = ConnParam {
@@ -141,13 +141,13 @@ pub fn request_event(call: &Call, request: Option<&Request>) -> Event {
         flow_control: request.flow_control,
         retry_count: request.retry_count,
         rnr_retry_count: request.rnr_retry_count,
-        ..conn_param(call.private_data)
+        ..conn_param(ip.private_data)
     };
     event_with(event::CONNECT_REQUEST, 0, param)
 }
 
 /// The event for a notice about a connection that already has an ID.
-pub fn notice_event(platform: &Platform, endpoint: &Endpoint, notice: Notice) -> Event {
+pub fn notice_event(platform: &Platform, cm_id: &CmId, notice: Notice) -> Event {
     match notice {
         Notice::Replied(reply) => {
             let param = ConnParam {
@@ -161,10 +161,10 @@ pub fn notice_event(platform: &Platform, endpoint: &Endpoint, notice: Notice) ->
             };
             event_with(event::CONNECT_RESPONSE, 0, param)
         }
-        Notice::LookupAnswered(reply) => {
+        Notice::SidrReplied(reply) => {
             let (kind, way) = match reply.status {
-                lookup_status::SUCCESS => {
-                    (event::ESTABLISHED, describe::address_vector(platform, endpoint))
+                sidr_status::SUCCESS => {
+                    (event::ESTABLISHED, describe::address_vector(platform, cm_id))
                 }
                 _ => (event::UNREACHABLE, AhAttr::default()),
             };

@@ -1,4 +1,4 @@
-//! The general services on QP1: which consumer gets a management datagram, and retries.
+//! The general services interface (GSI) on QP1: which agent gets a MAD, and retries.
 //!
 //! There is no socket or clock inside: datagrams and the time go in, datagrams and a deadline
 //! come out.
@@ -88,7 +88,7 @@ impl Outstanding {
 
 /// One port's QP1.
 #[derive(Default)]
-pub struct Services {
+pub struct Gsi {
     agents: u32,
     transactions: u32,
     consumers: BTreeMap<(Class, u8), Agent>,
@@ -97,7 +97,7 @@ pub struct Services {
     snoopers: Vec<Snooper>,
 }
 
-impl Services {
+impl Gsi {
     /// Makes the one consumer of `methods` in `class`. A pure client claims no method.
     pub fn register(&mut self, class: Class, methods: &[u8]) -> Result<Agent, AlreadyClaimed> {
         let taken = |method: &&u8| self.consumers.contains_key(&(class, **method));
@@ -189,7 +189,7 @@ impl Services {
 
 /// One agent's way onto the wire, at one moment.
 pub struct Sender<'a> {
-    services: &'a mut Services,
+    services: &'a mut Gsi,
     agent: Agent,
     now: Instant,
 }

@@ -26,7 +26,7 @@ fn datagram(method: u8, transaction: u64) -> Datagram {
 }
 
 /// Sends a query from a new client, and returns the client and the response that would answer.
-fn query(services: &mut Services, now: Instant) -> (Agent, Datagram) {
+fn query(services: &mut Gsi, now: Instant) -> (Agent, Datagram) {
     let client = services.register(VENDOR, &[]).unwrap();
     let mut sender = services.sender(client, now);
     let transaction = sender.transaction();
@@ -36,7 +36,7 @@ fn query(services: &mut Services, now: Instant) -> (Agent, Datagram) {
 
 #[test]
 fn a_second_claim_on_a_class_and_method_is_refused_whole() {
-    let mut services = Services::default();
+    let mut services = Gsi::default();
     let first = services.register(VENDOR, &[method::GET]).unwrap();
 
     let refusal = services.register(VENDOR, &[method::SET, method::GET]);
@@ -54,7 +54,7 @@ fn a_second_claim_on_a_class_and_method_is_refused_whole() {
 
 #[test]
 fn a_response_reaches_only_its_requester_and_only_once() {
-    let (mut services, now) = (Services::default(), Instant::now());
+    let (mut services, now) = (Gsi::default(), Instant::now());
     services.register(VENDOR, &[method::GET]).unwrap();
     let queries = [query(&mut services, now), query(&mut services, now)];
 
@@ -68,7 +68,7 @@ fn a_response_reaches_only_its_requester_and_only_once() {
 
 #[test]
 fn a_response_of_another_transaction_class_or_sender_reaches_nobody() {
-    let mut services = Services::default();
+    let mut services = Gsi::default();
     let (_, response) = query(&mut services, Instant::now());
     let changes: [fn(&mut Datagram); 3] = [
         |stray| stray.mad.transaction += 1,
@@ -85,7 +85,7 @@ fn a_response_of_another_transaction_class_or_sender_reaches_nobody() {
 
 #[test]
 fn an_unanswered_request_is_retried_and_then_times_out() {
-    let (mut services, start) = (Services::default(), Instant::now());
+    let (mut services, start) = (Gsi::default(), Instant::now());
     let (client, late_response) = query(&mut services, start);
     let original = services.transmit().unwrap();
 
@@ -106,7 +106,7 @@ fn an_unanswered_request_is_retried_and_then_times_out() {
 
 #[test]
 fn an_unclaimed_query_is_declined_and_an_unclaimed_send_dropped() {
-    let mut services = Services::default();
+    let mut services = Gsi::default();
     assert_eq!(services.receive(datagram(method::SEND, 1)), None);
     assert_eq!(services.transmit(), None);
 
@@ -118,7 +118,7 @@ fn an_unclaimed_query_is_declined_and_an_unclaimed_send_dropped() {
 
 #[test]
 fn a_snooper_sees_both_directions_and_consumes_nothing() {
-    let mut services = Services::default();
+    let mut services = Gsi::default();
     let (copies, seen) = mpsc::channel();
     services.snoop(move |direction, datagram| copies.send((direction, datagram.clone())).unwrap());
 

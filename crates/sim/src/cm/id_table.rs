@@ -7,42 +7,42 @@ use std::time::Instant;
 
 use bnxt_re::abi::rdma_cm::{ConnParam, Event, QpAttr, event, port_space, reject_reason};
 
-use super::addressing::Call;
+use super::addressing::IpRequest;
 use super::channel::{Channel, ChannelId, Handle, Readiness};
 use super::connection::{Connection, Notice, State, WrongState};
-use super::dialling::{Attempt, Waiting};
-use super::endpoint::{Endpoint, Platform, RC, Stage, UD, errno, require};
+use super::id::{CmId, Platform, RC, Stage, UD, errno, require};
 use super::manager::{Manager, Report};
-use super::message::{CommId, LookupReply, Message, RELIABLE_CONNECTION, Reject, lookup_status};
+use super::message::{CommId, Message, RELIABLE_CONNECTION, Reject, SidrReply, sidr_status};
+use super::pending::{PendingRequest, PendingRequests};
 use super::{describe, translate};
 use crate::services::Sender;
 
 /// A listener in the InfiniBand port space may leave its QP type open.
 const ANY_QP_TYPE: u8 = 0;
 
-pub struct Switchboard {
+pub struct IdTable {
     pub platform: Platform,
     pub manager: Manager,
     channels: HashMap<ChannelId, Channel>,
     last_channel: u64,
-    endpoints: HashMap<Handle, Endpoint>,
+    ids: HashMap<Handle, CmId>,
     last_handle: Handle,
     owners: HashMap<CommId, Handle>,
-    waiting: Waiting,
+    waiting: PendingRequests,
 }
 
 /// Methods take handles that [`check`](Self::check) has passed.
-impl Switchboard {
+impl IdTable {
     pub fn new(platform: Platform) -> Self {
         Self {
             platform,
             manager: Manager::new(fastrand::u32(..)),
             channels: HashMap::new(),
             last_channel: 0,
-            endpoints: HashMap::new(),
+            ids: HashMap::new(),
             last_handle: 0,
             owners: HashMap::new(),
-            waiting: Waiting::default(),
+            waiting: PendingRequests::default(),
         }
     }
 
@@ -55,7 +55,7 @@ impl Switchboard {
 
     pub fn close(&mut self, wire: &mut Sender, channel: ChannelId) {
         self.channels.remove(&channel);
-        let orphans = self.endpoints.iter().filter(|(_, e)| e.channel == channel);
+        let orphans = self.ids.iter().filter(|(_, e)| e.channel == channel);
         for handle in orphans.map(|(handle, _)| *handle).collect::<Vec<_>>() {
             self.destroy(wire, handle);
         }
@@ -63,14 +63,14 @@ impl Switchboard {
 
     /// Lets a command through if `handle` belongs to the file that it was written to.
     pub fn check(&self, channel: ChannelId, handle: Handle) -> io::Result<Handle> {
-        let endpoint = self.endpoints.get(&handle);
-        require(endpoint.ok_or_else(|| errno(libc::ENOENT))?.channel == channel)?;
+        let cm_id = self.ids.get(&handle);
+        require(cm_id.ok_or_else(|| errno(libc::ENOENT))?.channel == channel)?;
         Ok(handle)
     }
 
-    pub fn endpoint(&mut self, handle: Handle) -> (&mut Endpoint, &Platform) {
-        let endpoint = self.endpoints.get_mut(&handle);
-        (endpoint.expect("the handle was checked"), &self.platform)
+    pub fn cm_id(&mut self, handle: Handle) -> (&mut CmId, &Platform) {
+        let cm_id = self.ids.get_mut(&handle);
+        (cm_id.expect("the handle was checked"), &self.platform)
     }
 
     pub fn create(
@@ -86,48 +86,48 @@ impl Switchboard {
             port_space::IB => asked_type,
             _ => return Err(errno(libc::EINVAL)),
         };
-        Ok(self.insert(Endpoint::new(channel, uid, space, qp_type)))
+        Ok(self.insert(CmId::new(channel, uid, space, qp_type)))
     }
 
-    fn insert(&mut self, endpoint: Endpoint) -> Handle {
-        while self.endpoints.contains_key(&self.last_handle) {
+    fn insert(&mut self, cm_id: CmId) -> Handle {
+        while self.ids.contains_key(&self.last_handle) {
             self.last_handle = self.last_handle.wrapping_add(1);
         }
         let handle = self.last_handle;
         self.last_handle = handle.wrapping_add(1);
-        self.endpoints.insert(handle, endpoint);
+        self.ids.insert(handle, cm_id);
         handle
     }
 
     /// Returns how many of its events the program has taken.
     pub fn destroy(&mut self, wire: &mut Sender, handle: Handle) -> u32 {
-        let Some(mut endpoint) = self.endpoints.remove(&handle) else {
+        let Some(mut cm_id) = self.ids.remove(&handle) else {
             return 0;
         };
-        endpoint.release_port(&self.platform);
+        cm_id.release_port(&self.platform);
         self.waiting.forget(handle);
-        if let Some(connection) = endpoint.connection {
+        if let Some(connection) = cm_id.connection {
             self.owners.remove(&connection);
             self.manager.abandon(wire, connection);
         }
-        let channel = self.channels.get_mut(&endpoint.channel);
+        let channel = self.channels.get_mut(&cm_id.channel);
         for (_, unread) in channel.map(|c| c.withdraw(handle)).unwrap_or_default() {
             if unread.kind == event::CONNECT_REQUEST {
                 self.destroy(wire, unread.id);
             }
         }
-        endpoint.events_reported
+        cm_id.events_reported
     }
 
     /// Moves an ID and its unread events to another file.
     pub fn migrate(&mut self, handle: Handle, to: ChannelId) -> io::Result<u32> {
-        let endpoint = self.endpoints.get_mut(&handle);
-        let endpoint = endpoint.ok_or_else(|| errno(libc::ENOENT))?;
-        let from = std::mem::replace(&mut endpoint.channel, to);
-        let reported = endpoint.events_reported;
+        let cm_id = self.ids.get_mut(&handle);
+        let cm_id = cm_id.ok_or_else(|| errno(libc::ENOENT))?;
+        let from = std::mem::replace(&mut cm_id.channel, to);
+        let reported = cm_id.events_reported;
         let channel = self.channels.get_mut(&from);
         for (_, unread) in channel.map(|c| c.withdraw(handle)).unwrap_or_default() {
-            if let Some(subject) = self.endpoints.get_mut(&unread.id) {
+            if let Some(subject) = self.ids.get_mut(&unread.id) {
                 subject.channel = to;
             }
             self.enqueue(to, handle, unread);
@@ -137,9 +137,9 @@ impl Switchboard {
 
     pub fn next_event(&mut self, channel: ChannelId) -> Option<Event> {
         let (handle, event) = self.channels.get_mut(&channel)?.pop()?;
-        let (endpoint, _) = self.endpoint(handle);
-        endpoint.events_reported = endpoint.events_reported.wrapping_add(1);
-        endpoint.backlog += u32::from(event.kind == event::CONNECT_REQUEST);
+        let (cm_id, _) = self.cm_id(handle);
+        cm_id.events_reported = cm_id.events_reported.wrapping_add(1);
+        cm_id.backlog += u32::from(event.kind == event::CONNECT_REQUEST);
         Some(event)
     }
 
@@ -149,8 +149,8 @@ impl Switchboard {
         source: Option<SocketAddr>,
         destination: SocketAddr,
     ) -> io::Result<()> {
-        let (endpoint, platform) = self.endpoint(handle);
-        let event = match endpoint.resolve(platform, source, destination)? {
+        let (cm_id, platform) = self.cm_id(handle);
+        let event = match cm_id.resolve(platform, source, destination)? {
             true => translate::bare_event(event::ADDR_RESOLVED, 0),
             false => translate::bare_event(event::ADDR_ERROR, -libc::ENETUNREACH),
         };
@@ -159,9 +159,9 @@ impl Switchboard {
     }
 
     pub fn resolve_route(&mut self, handle: Handle) -> io::Result<()> {
-        let (endpoint, _) = self.endpoint(handle);
-        require(endpoint.stage == Stage::AddressResolved)?;
-        endpoint.stage = Stage::RouteResolved;
+        let (cm_id, _) = self.cm_id(handle);
+        require(cm_id.stage == Stage::AddressResolved)?;
+        cm_id.stage = Stage::RouteResolved;
         self.post(handle, translate::bare_event(event::ROUTE_RESOLVED, 0));
         Ok(())
     }
@@ -172,19 +172,23 @@ impl Switchboard {
         handle: Handle,
         param: &ConnParam,
     ) -> io::Result<()> {
-        let (endpoint, _) = self.endpoint(handle);
-        let route = endpoint.route().filter(|_| endpoint.stage == Stage::RouteResolved);
+        let (cm_id, _) = self.cm_id(handle);
+        let route = cm_id.route().filter(|_| cm_id.stage == Stage::RouteResolved);
         let (source, destination) = route.ok_or_else(|| errno(libc::EINVAL))?;
-        let call =
-            Call { space: endpoint.space, source, destination, private_data: param.private_data() };
-        let opening = translate::opening(endpoint, &call, param)?;
-        endpoint.stage = Stage::Connecting;
-        self.dial(wire, Attempt::new(handle, opening, &call, wire.now()));
+        let ip = IpRequest {
+            space: cm_id.space,
+            source,
+            destination,
+            private_data: param.private_data(),
+        };
+        let opening = translate::opening(cm_id, &ip, param)?;
+        cm_id.stage = Stage::Connecting;
+        self.send_or_defer(wire, PendingRequest::new(handle, opening, &ip, wire.now()));
         Ok(())
     }
 
-    /// Sends a request to whoever listens, or else keeps it for the next look.
-    fn dial(&mut self, wire: &mut Sender, attempt: Attempt) {
+    /// Sends a request to whoever listens, or else keeps it to try again.
+    fn send_or_defer(&mut self, wire: &mut Sender, attempt: PendingRequest) {
         let Some(route) = attempt.route(&self.platform.station, wire.now()) else {
             return self.waiting.add(attempt, wire.now());
         };
@@ -199,27 +203,27 @@ impl Switchboard {
 
     pub fn expire(&mut self, wire: &mut Sender) {
         for attempt in self.waiting.take_due(wire.now()) {
-            self.dial(wire, attempt);
+            self.send_or_defer(wire, attempt);
         }
         while let Some((connection, report)) = self.manager.expire(wire.now()) {
-            self.hear(wire, connection, report);
+            self.take_report(wire, connection, report);
         }
     }
 
     fn attach(&mut self, handle: Handle, connection: CommId) {
-        let (endpoint, _) = self.endpoint(handle);
-        (endpoint.stage, endpoint.connection) = (Stage::Connecting, Some(connection));
+        let (cm_id, _) = self.cm_id(handle);
+        (cm_id.stage, cm_id.connection) = (Stage::Connecting, Some(connection));
         self.owners.insert(connection, handle);
     }
 
-    /// Accepts a request or a lookup or, without `param`, the reply to our own request.
+    /// Accepts a request or a SIDR_REQ or, without `param`, the reply to our own request.
     pub fn accept(
         &mut self,
         wire: &mut Sender,
         handle: Handle,
         param: Option<&ConnParam>,
     ) -> io::Result<()> {
-        require(self.endpoint(handle).0.stage == Stage::Connecting)?;
+        require(self.cm_id(handle).0.stage == Stage::Connecting)?;
         let outcome = self.try_accept(wire, handle, param);
         if outcome.is_err() {
             // The peer must not be left waiting; if it waits for nothing, this fails too.
@@ -234,12 +238,12 @@ impl Switchboard {
         handle: Handle,
         param: Option<&ConnParam>,
     ) -> io::Result<()> {
-        let (endpoint, _) = self.endpoint(handle);
-        if endpoint.qp_type == UD {
-            let reply = translate::lookup_reply(endpoint, &param.copied().unwrap_or_default())?;
+        let (cm_id, _) = self.cm_id(handle);
+        if cm_id.qp_type == UD {
+            let reply = translate::sidr_reply(cm_id, &param.copied().unwrap_or_default())?;
             return self.act(handle, |connection| connection.answer(wire, reply));
         }
-        match param.map(|param| translate::reply(endpoint, param)).transpose()? {
+        match param.map(|param| translate::reply(cm_id, param)).transpose()? {
             Some(reply) => self.act(handle, |connection| connection.reply(wire, reply)),
             None => self.act(handle, |connection| connection.confirm(wire)),
         }
@@ -252,10 +256,10 @@ impl Switchboard {
         reason: u16,
         data: &[u8],
     ) -> io::Result<()> {
-        if self.endpoint(handle).0.qp_type == UD {
-            let refusal = LookupReply {
+        if self.cm_id(handle).0.qp_type == UD {
+            let refusal = SidrReply {
                 private_data: translate::private_data(data)?,
-                ..LookupReply::with_status(lookup_status::REJECTED)
+                ..SidrReply::with_status(sidr_status::REJECTED)
             };
             return self.act(handle, |connection| connection.answer(wire, refusal));
         }
@@ -282,13 +286,13 @@ impl Switchboard {
     }
 
     pub fn qp_attributes(&self, handle: Handle, state: u32) -> io::Result<QpAttr> {
-        let endpoint = &self.endpoints[&handle];
-        require(endpoint.has_device())?;
-        describe::qp_attributes(&self.platform, endpoint, self.connection(handle), state)
+        let cm_id = &self.ids[&handle];
+        require(cm_id.has_device())?;
+        describe::qp_attributes(&self.platform, cm_id, self.connection(handle), state)
     }
 
     fn connection(&self, handle: Handle) -> Option<&Connection> {
-        self.manager.get(self.endpoints[&handle].connection?)
+        self.manager.get(self.ids[&handle].connection?)
     }
 
     fn act(
@@ -296,7 +300,7 @@ impl Switchboard {
         handle: Handle,
         action: impl FnOnce(&mut Connection) -> Result<(), WrongState>,
     ) -> io::Result<()> {
-        let connection = self.endpoint(handle).0.connection;
+        let connection = self.cm_id(handle).0.connection;
         require(connection.and_then(|id| self.manager.update(id, action)) == Some(Ok(())))
     }
 
@@ -305,16 +309,16 @@ impl Switchboard {
         if std::mem::take(&mut self.platform.addresses).is_empty() {
             return;
         }
-        let tied = self.endpoints.iter().filter(|(_, e)| e.has_device());
+        let tied = self.ids.iter().filter(|(_, e)| e.has_device());
         for handle in tied.map(|(handle, _)| *handle).collect::<Vec<_>>() {
             self.post(handle, translate::bare_event(event::DEVICE_REMOVAL, 0));
         }
     }
 
-    /// Takes the connection manager's news.
-    pub fn hear(&mut self, wire: &mut Sender, connection: CommId, report: Report) {
+    /// Turns a report of the connection manager into an event.
+    pub fn take_report(&mut self, wire: &mut Sender, connection: CommId, report: Report) {
         match report {
-            Report::Opened(opening) => self.admit(wire, connection, &opening),
+            Report::Opened(opening) => self.give_to_listener(wire, connection, &opening),
             Report::Changed(notice) => self.notify(connection, notice),
         }
     }
@@ -323,67 +327,69 @@ impl Switchboard {
         let Some(&handle) = self.owners.get(&connection) else {
             return;
         };
-        let (endpoint, platform) = self.endpoint(handle);
-        let event = translate::notice_event(platform, endpoint, notice);
-        match (endpoint.stage, event.kind) {
+        let (cm_id, platform) = self.cm_id(handle);
+        let event = translate::notice_event(platform, cm_id, notice);
+        match (cm_id.stage, event.kind) {
             (Stage::Disconnected, event::TIMEWAIT_EXIT) => {}
             (Stage::Disconnected, _) | (_, event::TIMEWAIT_EXIT) => return,
-            (_, event::DISCONNECTED) => endpoint.stage = Stage::Disconnected,
+            (_, event::DISCONNECTED) => cm_id.stage = Stage::Disconnected,
             _ => {}
         }
         self.post(handle, event);
     }
 
-    /// Gives a request or a lookup to its listener, under a new ID.
-    fn admit(&mut self, wire: &mut Sender, connection: CommId, opening: &Message) {
-        let (call, request) = match opening {
+    /// Gives a request or a SIDR_REQ to its listener, under a new ID.
+    fn give_to_listener(&mut self, wire: &mut Sender, connection: CommId, opening: &Message) {
+        let (ip, request) = match opening {
             Message::Request(request) if request.transport == RELIABLE_CONNECTION => {
-                (Call::parse(request.service_id, &request.private_data), Some(request))
+                (IpRequest::parse(request.service_id, &request.private_data), Some(request))
             }
-            Message::Lookup(lookup) => (Call::parse(lookup.service_id, &lookup.private_data), None),
+            Message::SidrRequest(lookup) => {
+                (IpRequest::parse(lookup.service_id, &lookup.private_data), None)
+            }
             _ => (None, None),
         };
         let qp_type = request.map_or(UD, |_| RC);
-        let found = call.and_then(|call| Some((self.listener(&call, qp_type)?, call)));
-        let Some((listening, call)) = found else {
-            return self.turn_away(wire, connection);
+        let found = ip.and_then(|ip| Some((self.listener(&ip, qp_type)?, ip)));
+        let Some((listening, ip)) = found else {
+            return self.reject_unknown_service(wire, connection);
         };
-        let (listener, _) = self.endpoint(listening);
+        let (listener, _) = self.cm_id(listening);
         let Some(backlog) = listener.backlog.checked_sub(1) else {
             // The peer will repeat its request, and by then there may be room.
             return self.manager.forget(wire, connection);
         };
         listener.backlog = backlog;
         let (channel, uid) = (listener.channel, listener.uid);
-        let mut endpoint = Endpoint::new(channel, 0, call.space, qp_type);
-        (endpoint.local, endpoint.remote) = (Some(call.destination), Some(call.source));
-        endpoint.traffic_class = request.map_or(listener.traffic_class, |r| r.traffic_class);
-        let id = self.insert(endpoint);
+        let mut cm_id = CmId::new(channel, 0, ip.space, qp_type);
+        (cm_id.local, cm_id.remote) = (Some(ip.destination), Some(ip.source));
+        cm_id.traffic_class = request.map_or(listener.traffic_class, |r| r.traffic_class);
+        let id = self.insert(cm_id);
         self.attach(id, connection);
-        let event = translate::request_event(&call, request);
+        let event = translate::request_event(&ip, request);
         self.enqueue(channel, listening, Event { uid, id, ..event });
     }
 
-    fn listener(&self, call: &Call, qp_type: u8) -> Option<Handle> {
-        self.platform.gid_index(call.destination.ip())?;
-        let (handle, _) = self.endpoints.iter().find(|(_, endpoint)| {
-            endpoint.listens_on(call.space, call.destination)
-                && [qp_type, ANY_QP_TYPE].contains(&endpoint.qp_type)
+    fn listener(&self, ip: &IpRequest, qp_type: u8) -> Option<Handle> {
+        self.platform.gid_index(ip.destination.ip())?;
+        let (handle, _) = self.ids.iter().find(|(_, cm_id)| {
+            cm_id.listens_on(ip.space, ip.destination)
+                && [qp_type, ANY_QP_TYPE].contains(&cm_id.qp_type)
         })?;
         Some(*handle)
     }
 
-    fn turn_away(&mut self, wire: &mut Sender, id: CommId) {
+    fn reject_unknown_service(&mut self, wire: &mut Sender, id: CommId) {
         self.manager.update(id, |connection| {
             let reject = Reject::because(reject_reason::INVALID_SERVICE_ID);
-            let refusal = LookupReply::with_status(lookup_status::UNSUPPORTED);
+            let refusal = SidrReply::with_status(sidr_status::UNSUPPORTED);
             connection.reject(wire, reject).or_else(|_| connection.answer(wire, refusal))
         });
         self.manager.abandon(wire, id);
     }
 
     fn post(&mut self, id: Handle, event: Event) {
-        let Endpoint { channel, uid, .. } = self.endpoints[&id];
+        let CmId { channel, uid, .. } = self.ids[&id];
         if uid != 0 {
             self.enqueue(channel, id, Event { uid, id, ..event });
         }

@@ -63,7 +63,7 @@ pub enum Stage {
     Disconnected,
 }
 
-pub struct Endpoint {
+pub struct CmId {
     pub channel: ChannelId,
     /// The program's name for this ID. Until it has given one, events are dropped.
     pub uid: u64,
@@ -84,7 +84,7 @@ pub struct Endpoint {
     port: Option<(PortTicket, PortClaim)>,
 }
 
-impl Endpoint {
+impl CmId {
     pub fn new(channel: ChannelId, uid: u64, space: u16, qp_type: u8) -> Self {
         Self {
             channel,

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::addressing::Call;
+use super::addressing::IpRequest;
 use super::channel::Handle;
 use super::message::Message;
 use crate::link::Station;
@@ -12,10 +12,10 @@ use crate::services::Route;
 /// How long a request waits for a listener before it is refused. qperf and perftest let their
 /// clients call just before they listen, and count on the time that hardware takes.
 const LISTENER_GRACE: Duration = Duration::from_millis(500);
-const LOOK_PERIOD: Duration = Duration::from_millis(10);
+const RETRY_PERIOD: Duration = Duration::from_millis(10);
 
-/// A request or a lookup that has yet to be sent.
-pub struct Attempt {
+/// A request or a SIDR_REQ that has yet to be sent.
+pub struct PendingRequest {
     pub handle: Handle,
     pub opening: Message,
     space: u16,
@@ -24,19 +24,19 @@ pub struct Attempt {
     give_up: Instant,
 }
 
-impl Attempt {
-    pub fn new(handle: Handle, opening: Message, call: &Call, now: Instant) -> Self {
+impl PendingRequest {
+    pub fn new(handle: Handle, opening: Message, ip: &IpRequest, now: Instant) -> Self {
         Self {
             handle,
             opening,
-            space: call.space,
-            source: call.source,
-            destination: call.destination,
+            space: ip.space,
+            source: ip.source,
+            destination: ip.destination,
             give_up: now + LISTENER_GRACE,
         }
     }
 
-    /// The way to whoever listens. `None` while one may yet appear.
+    /// The route to the listener's adapter. `None` while one may yet appear.
     pub fn route(&self, station: &Station, now: Instant) -> Option<Route> {
         let remote = self.destination.ip();
         let station = match station.listener(self.space, self.destination.port(), remote) {
@@ -49,16 +49,16 @@ impl Attempt {
     }
 }
 
-/// The attempts that have found no listener so far.
+/// The requests that have found no listener so far.
 #[derive(Default)]
-pub struct Waiting {
-    attempts: Vec<Attempt>,
-    next_look: Option<Instant>,
+pub struct PendingRequests {
+    attempts: Vec<PendingRequest>,
+    next_retry: Option<Instant>,
 }
 
-impl Waiting {
-    pub fn add(&mut self, attempt: Attempt, now: Instant) {
-        self.next_look.get_or_insert(now + LOOK_PERIOD);
+impl PendingRequests {
+    pub fn add(&mut self, attempt: PendingRequest, now: Instant) {
+        self.next_retry.get_or_insert(now + RETRY_PERIOD);
         self.attempts.push(attempt);
     }
 
@@ -67,12 +67,12 @@ impl Waiting {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.next_look
+        self.next_retry
     }
 
-    /// All of them, if it is time for another look.
-    pub fn take_due(&mut self, now: Instant) -> Vec<Attempt> {
-        match self.next_look.take_if(|due| *due <= now) {
+    /// All of them, if it is time to look for their listeners again.
+    pub fn take_due(&mut self, now: Instant) -> Vec<PendingRequest> {
+        match self.next_retry.take_if(|due| *due <= now) {
             Some(_) => std::mem::take(&mut self.attempts),
             None => Vec::new(),
         }

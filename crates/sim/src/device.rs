@@ -3,8 +3,10 @@
 use std::iter;
 use std::time::Instant;
 
-use crate::cm::{Management, Platform};
+use crate::cm::{LocalAddress, Management, Platform};
+use crate::gid::Gid;
 use crate::kernel::{Kernel, Sysfs};
+use crate::model::{GUID, MTU_4096};
 use crate::nic::Nic;
 use crate::os;
 use crate::qp1::{self, Qp1};
@@ -19,11 +21,7 @@ pub struct Device {
 
 impl Device {
     pub fn new(kernel: Kernel, nic: Nic) -> Self {
-        let management = Management::new(Platform {
-            station: nic.station.clone(),
-            addresses: Vec::new(),
-            privileged: os::is_privileged(),
-        });
+        let management = Management::new(Platform::new(nic.station.clone(), os::is_privileged()));
         let mut device =
             Self { kernel, nic, sysfs: Sysfs::default(), management, qp1: Qp1::default() };
         device.refresh_sysfs();
@@ -37,7 +35,14 @@ impl Device {
         match self.kernel.is_removed() {
             true => self.management.remove_device(),
             false => {
-                self.management.set_addresses(gids.map(|gid| gid.address.to_canonical()).collect())
+                let local = |(gid_index, gid): (u8, &Gid)| LocalAddress {
+                    ip: gid.address.to_canonical(),
+                    gid_index,
+                    guid: GUID,
+                    mtu: MTU_4096,
+                    port_is_up: self.nic.port.is_up,
+                };
+                self.management.set_addresses((0..=u8::MAX).zip(gids).map(local).collect())
             }
         }
     }

@@ -1,6 +1,6 @@
 //! The events that wait on one open `rdma_cm` file.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bnxt_re::abi::rdma_cm::Event;
 
@@ -18,33 +18,44 @@ pub type Queued = (Handle, Event);
 pub type Readiness = Box<dyn Fn(bool) + Send>;
 
 pub struct Channel {
-    events: VecDeque<Queued>,
+    /// The IDs that belong to the file.
+    pub ids: BTreeSet<Handle>,
+    /// By the order of their arrival.
+    events: BTreeMap<u64, Queued>,
+    /// Where each ID's events are in that order.
+    by_id: BTreeSet<(Handle, u64)>,
+    arrivals: u64,
     readiness: Readiness,
 }
 
 impl Channel {
     pub fn new(readiness: Readiness) -> Self {
-        Self { events: VecDeque::new(), readiness }
+        let (ids, events, by_id) = Default::default();
+        Self { ids, events, by_id, arrivals: 0, readiness }
     }
 
     pub fn push(&mut self, queued: Queued) {
-        self.change(|events| events.push_back(queued));
+        let place = self.arrivals;
+        self.arrivals += 1;
+        self.by_id.insert((queued.0, place));
+        self.change(|events| events.insert(place, queued));
     }
 
     pub fn pop(&mut self) -> Option<Queued> {
-        self.change(VecDeque::pop_front)
+        let (place, queued) = self.change(BTreeMap::pop_first)?;
+        self.by_id.remove(&(queued.0, place));
+        Some(queued)
     }
 
-    /// Takes out the events of one ID.
-    pub fn withdraw(&mut self, handle: Handle) -> VecDeque<Queued> {
-        self.change(|events| {
-            let (withdrawn, kept) = events.drain(..).partition(|(owner, _)| *owner == handle);
-            *events = kept;
-            withdrawn
-        })
+    /// Takes out an ID and its events.
+    pub fn withdraw(&mut self, handle: Handle) -> Vec<Queued> {
+        self.ids.remove(&handle);
+        let places = self.by_id.extract_if((handle, 0)..=(handle, u64::MAX), |_| true);
+        let places: Vec<_> = places.collect();
+        self.change(|events| places.iter().filter_map(|(_, place)| events.remove(place)).collect())
     }
 
-    fn change<T>(&mut self, change: impl FnOnce(&mut VecDeque<Queued>) -> T) -> T {
+    fn change<T>(&mut self, change: impl FnOnce(&mut BTreeMap<u64, Queued>) -> T) -> T {
         let was_empty = self.events.is_empty();
         let result = change(&mut self.events);
         if self.events.is_empty() != was_empty {

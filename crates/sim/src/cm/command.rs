@@ -13,8 +13,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::channel::{ChannelId, Handle};
 use super::describe;
-use super::id::{CmId, Platform, RC, errno, require};
+use super::id::{CmId, RC, errno, require};
 use super::id_table::IdTable;
+use super::platform::Platform;
 use crate::services::Sender;
 
 /// `IB_EVENT_COMM_EST`.
@@ -174,8 +175,7 @@ impl Command<'_> {
     }
 
     fn listen(&mut self, listen: IdAndValue) -> io::Result<()> {
-        let (cm_id, platform) = self.cm_id(listen.id)?;
-        cm_id.listen(platform, listen.value)
+        self.table.listen(self.own(listen.id)?, listen.value)
     }
 
     fn resolve_ip(&mut self, resolve: ResolveIp) -> io::Result<()> {

@@ -14,9 +14,9 @@ use zerocopy::IntoBytes;
 
 use super::addressing::service_id;
 use super::connection::{Connection, State};
-use super::id::{CmId, Platform, UD, errno};
+use super::id::{CmId, UD, errno};
 use crate::gid;
-use crate::model::{GUID, MTU_4096, PORT};
+use crate::model::PORT;
 use crate::wire::DEFAULT_PKEY;
 
 pub const HOP_LIMIT: u8 = 64;
@@ -49,8 +49,8 @@ pub fn route(cm_id: &CmId) -> QueryRouteReply {
         path_count: cm_id.route().is_some().into(),
         ..QueryRouteReply::default()
     };
-    if cm_id.has_device() {
-        (reply.node_guid, reply.port_num) = (GUID.into(), PORT);
+    if cm_id.device.is_some() {
+        (reply.node_guid, reply.port_num) = (cm_id.guid().into(), PORT);
         reply.paths[0] = path(cm_id);
     }
     reply
@@ -62,7 +62,7 @@ fn path(cm_id: &CmId) -> UserPath {
         sgid: gid_bytes(cm_id.local),
         flow_label: cm_id.flow_label().into(),
         reversible: 1,
-        mtu: MTU_4096.into(),
+        mtu: cm_id.mtu().into(),
         pkey: DEFAULT_PKEY.into(),
         hop_limit: HOP_LIMIT,
         traffic_class: cm_id.traffic_class,
@@ -86,7 +86,7 @@ pub fn packed_path(cm_id: &CmId) -> Option<PackedPath> {
         traffic_class: path.traffic_class,
         reversible_and_count: REVERSIBLE,
         pkey: path.pkey,
-        mtu: exactly(MTU_4096),
+        mtu: exactly(cm_id.mtu()),
         rate: exactly(path.rate),
         packet_life_time: exactly(PACKET_LIFE_TIME),
         ..PackedPath::default()
@@ -104,7 +104,7 @@ pub fn gids(cm_id: &CmId) -> QueryAddrReply {
     let ends = [cm_id.local, cm_id.remote].map(|address| IbAddress {
         family: AF_IB,
         pkey: DEFAULT_PKEY.into(),
-        gid: gid_bytes(address.filter(|_| cm_id.has_device())),
+        gid: gid_bytes(address.filter(|_| cm_id.device.is_some())),
         service_id: service_id(cm_id.space, address.map_or(0, |a| a.port())).into(),
         ..IbAddress::default()
     });
@@ -122,20 +122,19 @@ fn address_reply(cm_id: &CmId, ends: [&[u8]; 2]) -> QueryAddrReply {
         destination,
         ..QueryAddrReply::default()
     };
-    if cm_id.has_device() {
-        (reply.node_guid, reply.port_num) = (GUID.into(), PORT);
+    if cm_id.device.is_some() {
+        (reply.node_guid, reply.port_num) = (cm_id.guid().into(), PORT);
         reply.pkey = DEFAULT_PKEY.into();
     }
     reply
 }
 
 /// The way to the peer.
-pub fn address_vector(platform: &Platform, cm_id: &CmId) -> AhAttr {
-    let index = cm_id.local.and_then(|local| platform.gid_index(local.ip()));
+pub fn address_vector(cm_id: &CmId) -> AhAttr {
     AhAttr {
         dgid: gid_bytes(cm_id.remote),
         flow_label: cm_id.flow_label(),
-        sgid_index: index.unwrap_or_default(),
+        sgid_index: cm_id.device.map_or(0, |device| device.gid_index),
         hop_limit: HOP_LIMIT,
         traffic_class: cm_id.traffic_class,
         is_global: 1,
@@ -150,7 +149,6 @@ const RTS: u32 = QpState::ReadyToSend as u32;
 
 /// The attributes that take the ID's QP to `state`.
 pub fn qp_attributes(
-    platform: &Platform,
     cm_id: &CmId,
     connection: Option<&Connection>,
     state: u32,
@@ -182,8 +180,8 @@ pub fn qp_attributes(
         RTR if knows_peer => {
             let path = QpMask::AV | QpMask::PATH_MTU | QpMask::DEST_QPN | QpMask::RQ_PSN;
             Ok(QpAttr {
-                ah_attr: address_vector(platform, cm_id),
-                path_mtu: MTU_4096.into(),
+                ah_attr: address_vector(cm_id),
+                path_mtu: cm_id.mtu().into(),
                 dest_qp_num: terms.remote_qp_number,
                 max_dest_rd_atomic: terms.responder_resources,
                 ..with(path | QpMask::MAX_DEST_RD_ATOMIC | QpMask::MIN_RNR_TIMER)

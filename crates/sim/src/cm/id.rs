@@ -3,14 +3,13 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
-use std::sync::Arc;
 
 use bnxt_re::abi::qp_state::QpType;
 
 use super::channel::ChannelId;
 use super::message::CommId;
-use crate::gid;
-use crate::link::{PortClaim, PortTicket, PortUse, Station};
+use super::platform::{LocalAddress, Platform};
+use crate::link::{PortClaim, PortTicket, PortUse};
 
 /// A program may name any QP type for an ID, but only these can be connected.
 pub const RC: u8 = QpType::Rc as u8;
@@ -29,26 +28,6 @@ pub fn errno(code: i32) -> io::Error {
 /// Fails with `EINVAL` unless `condition` holds.
 pub fn require(condition: bool) -> io::Result<()> {
     condition.then_some(()).ok_or_else(|| errno(libc::EINVAL))
-}
-
-/// What the connection manager knows of the adapter and of the process.
-pub struct Platform {
-    pub station: Arc<Station>,
-    /// The GID table.
-    pub addresses: Vec<IpAddr>,
-    /// Ports below 1024 may be bound.
-    pub privileged: bool,
-}
-
-impl Platform {
-    pub(super) fn gid_index(&self, address: IpAddr) -> Option<u8> {
-        let wanted = gid::serving(address).to_canonical();
-        let index = self
-            .addresses
-            .iter()
-            .position(|local| *local == wanted && local.is_ipv4() == address.is_ipv4())?;
-        index.try_into().ok()
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +52,8 @@ pub struct CmId {
     pub stage: Stage,
     pub local: Option<SocketAddr>,
     pub remote: Option<SocketAddr>,
+    /// The device, GID and path MTU, once any address but the wildcard ties the ID to one.
+    pub device: Option<LocalAddress>,
     pub connection: Option<CommId>,
     /// How many more requests may wait for the program.
     pub backlog: u32,
@@ -95,6 +76,7 @@ impl CmId {
             stage: Stage::Idle,
             local: None,
             remote: None,
+            device: None,
             connection: None,
             backlog: 0,
             traffic_class: 0,
@@ -106,9 +88,13 @@ impl CmId {
         }
     }
 
-    /// Whether it is tied to the adapter, as any address but the wildcard ties it.
-    pub fn has_device(&self) -> bool {
-        self.local.is_some_and(|local| !local.ip().is_unspecified())
+    pub fn guid(&self) -> [u8; 8] {
+        self.device.map_or([0; 8], |device| device.guid)
+    }
+
+    /// The path MTU, as the kernel encodes it.
+    pub fn mtu(&self) -> u8 {
+        self.device.map_or(0, |device| device.mtu)
     }
 
     /// The local and the remote address, once there is a route between them.
@@ -141,7 +127,8 @@ impl CmId {
         if let SocketAddr::V6(v6) = address {
             require(!v6.ip().is_unicast_link_local() || v6.scope_id() != 0)?;
         }
-        if !address.ip().is_unspecified() && platform.gid_index(address.ip()).is_none() {
+        let device = platform.local(address.ip());
+        if !address.ip().is_unspecified() && device.is_none() {
             return Err(errno(libc::EADDRNOTAVAIL));
         }
         let mut claim = PortClaim {
@@ -153,7 +140,7 @@ impl CmId {
         let one_family = self.one_family.unwrap_or(address.is_ipv4());
         claim.usage.set(PortUse::ONE_FAMILY, one_family);
         let ticket = match claim.port {
-            0 => claim_any_port(&platform.station, &mut claim)?,
+            0 => platform.station.claim_any_port(&mut claim, EPHEMERAL_PORTS)?,
             ..FIRST_UNPRIVILEGED_PORT if !platform.privileged => return Err(errno(libc::EACCES)),
             _ => {
                 claim.usage.set(PortUse::REUSABLE, self.reusable);
@@ -161,6 +148,7 @@ impl CmId {
             }
         };
         address.set_port(claim.port);
+        self.device = device;
         (self.stage, self.local, self.port) = (Stage::Bound, Some(address), Some((ticket, claim)));
         Ok(())
     }
@@ -190,13 +178,16 @@ impl CmId {
         Ok(())
     }
 
-    pub fn listens_on(&self, space: u16, address: SocketAddr) -> bool {
-        self.port.is_some_and(|(_, claim)| {
-            (claim.space, claim.port) == (space, address.port()) && claim.listens_on(address.ip())
-        })
+    /// The port space and the port that it is bound to.
+    pub fn service(&self) -> (u16, u16) {
+        (self.space, self.local.map_or(0, |local| local.port()))
     }
 
-    /// Picks the local address for `destination`, and says whether that is on this machine.
+    pub fn listens_on(&self, address: IpAddr) -> bool {
+        self.port.is_some_and(|(_, claim)| claim.listens_on(address))
+    }
+
+    /// Picks the local address for `destination`, and says whether the destination can be reached.
     pub fn resolve(
         &mut self,
         platform: &Platform,
@@ -213,17 +204,23 @@ impl CmId {
         let bound = self.local.filter(|local| local.is_ipv4() == destination.is_ipv4());
         let mut local = bound.ok_or_else(|| errno(libc::EINVAL))?;
         if destination.ip() == wildcard {
-            destination.set_ip(if self.has_device() { local.ip() } else { loopback });
+            destination.set_ip(if self.device.is_some() { local.ip() } else { loopback });
         }
         self.remote = Some(destination);
-        if platform.gid_index(destination.ip()).is_none() {
+        let Some(source) = platform.source_for(destination.ip())? else {
             return Ok(false);
-        }
-        if !self.has_device() {
+        };
+        if self.device.is_none() {
             let port = local.port();
+            // An IPv6 address keeps the destination's scope.
             local = destination;
+            local.set_ip(source);
             local.set_port(port);
-            self.amend_claim(platform, |claim| claim.address = local.ip())?;
+            self.amend_claim(platform, |claim| claim.address = source)?;
+        }
+        self.device = platform.local(local.ip()).or(self.device);
+        if !platform.local(local.ip()).is_some_and(|device| device.port_is_up) {
+            return Ok(false);
         }
         (self.stage, self.local) = (Stage::AddressResolved, Some(local));
         Ok(true)
@@ -246,20 +243,4 @@ impl CmId {
         }
         Ok(())
     }
-}
-
-fn claim_any_port(station: &Station, claim: &mut PortClaim) -> io::Result<PortTicket> {
-    let start = fastrand::usize(..EPHEMERAL_PORTS.len());
-    for port in EPHEMERAL_PORTS.cycle().skip(start).take(EPHEMERAL_PORTS.len()) {
-        claim.port = port;
-        match station.claim_port(claim, None) {
-            Err(error) if is_taken(&error) => {}
-            outcome => return outcome,
-        }
-    }
-    Err(errno(libc::EADDRNOTAVAIL))
-}
-
-fn is_taken(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EADDRINUSE | libc::EADDRNOTAVAIL))
 }

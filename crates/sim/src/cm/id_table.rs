@@ -1,6 +1,6 @@
 //! The table of IDs: ties each to its file and its connection, and turns notices into events.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -10,10 +10,11 @@ use bnxt_re::abi::rdma_cm::{ConnParam, Event, QpAttr, event, port_space, reject_
 use super::addressing::IpRequest;
 use super::channel::{Channel, ChannelId, Handle, Readiness};
 use super::connection::{Connection, Notice, State, WrongState};
-use super::id::{CmId, Platform, RC, Stage, UD, errno, require};
+use super::id::{CmId, RC, Stage, UD, errno, require};
 use super::manager::{Manager, Report};
 use super::message::{CommId, Message, RELIABLE_CONNECTION, Reject, SidrReply, sidr_status};
 use super::pending::{PendingRequest, PendingRequests};
+use super::platform::{LocalAddress, Platform};
 use super::{describe, translate};
 use crate::services::Sender;
 
@@ -28,7 +29,9 @@ pub struct IdTable {
     ids: HashMap<Handle, CmId>,
     last_handle: Handle,
     owners: HashMap<CommId, Handle>,
-    waiting: PendingRequests,
+    /// By port space and port.
+    listeners: BTreeSet<((u16, u16), Handle)>,
+    pending: PendingRequests,
 }
 
 /// Methods take handles that [`check`](Self::check) has passed.
@@ -42,7 +45,8 @@ impl IdTable {
             ids: HashMap::new(),
             last_handle: 0,
             owners: HashMap::new(),
-            waiting: PendingRequests::default(),
+            listeners: BTreeSet::new(),
+            pending: PendingRequests::default(),
         }
     }
 
@@ -54,9 +58,7 @@ impl IdTable {
     }
 
     pub fn close(&mut self, wire: &mut Sender, channel: ChannelId) {
-        self.channels.remove(&channel);
-        let orphans = self.ids.iter().filter(|(_, e)| e.channel == channel);
-        for handle in orphans.map(|(handle, _)| *handle).collect::<Vec<_>>() {
+        for handle in self.channels.remove(&channel).map(|it| it.ids).unwrap_or_default() {
             self.destroy(wire, handle);
         }
     }
@@ -95,8 +97,17 @@ impl IdTable {
         }
         let handle = self.last_handle;
         self.last_handle = handle.wrapping_add(1);
+        self.channels.entry(cm_id.channel).and_modify(|channel| _ = channel.ids.insert(handle));
         self.ids.insert(handle, cm_id);
         handle
+    }
+
+    pub fn listen(&mut self, handle: Handle, backlog: u32) -> io::Result<()> {
+        let (cm_id, platform) = self.cm_id(handle);
+        cm_id.listen(platform, backlog)?;
+        let service = cm_id.service();
+        self.listeners.insert((service, handle));
+        Ok(())
     }
 
     /// Returns how many of its events the program has taken.
@@ -105,7 +116,8 @@ impl IdTable {
             return 0;
         };
         cm_id.release_port(&self.platform);
-        self.waiting.forget(handle);
+        self.listeners.remove(&(cm_id.service(), handle));
+        self.pending.forget(handle);
         if let Some(connection) = cm_id.connection {
             self.owners.remove(&connection);
             self.manager.abandon(wire, connection);
@@ -121,14 +133,15 @@ impl IdTable {
 
     /// Moves an ID and its unread events to another file.
     pub fn migrate(&mut self, handle: Handle, to: ChannelId) -> io::Result<u32> {
-        let cm_id = self.ids.get_mut(&handle);
-        let cm_id = cm_id.ok_or_else(|| errno(libc::ENOENT))?;
+        let cm_id = self.ids.get_mut(&handle).ok_or_else(|| errno(libc::ENOENT))?;
         let from = std::mem::replace(&mut cm_id.channel, to);
         let reported = cm_id.events_reported;
-        let channel = self.channels.get_mut(&from);
-        for (_, unread) in channel.map(|c| c.withdraw(handle)).unwrap_or_default() {
-            if let Some(subject) = self.ids.get_mut(&unread.id) {
-                subject.channel = to;
+        let events = self.channels.get_mut(&from).map(|channel| channel.withdraw(handle));
+        self.channels.entry(to).and_modify(|channel| _ = channel.ids.insert(handle));
+        for (_, unread) in events.unwrap_or_default() {
+            if unread.kind == event::CONNECT_REQUEST {
+                // The request's own ID goes with its listener, unless the program has destroyed it.
+                _ = self.migrate(unread.id, to);
             }
             self.enqueue(to, handle, unread);
         }
@@ -188,22 +201,22 @@ impl IdTable {
     }
 
     /// Sends a request to whoever listens, or else keeps it to try again.
-    fn send_or_defer(&mut self, wire: &mut Sender, attempt: PendingRequest) {
-        let Some(route) = attempt.route(&self.platform.station, wire.now()) else {
-            return self.waiting.add(attempt, wire.now());
+    fn send_or_defer(&mut self, wire: &mut Sender, request: PendingRequest) {
+        let Some(route) = request.route(&self.platform.station, wire.now()) else {
+            return self.pending.add(request, wire.now());
         };
-        let connection = self.manager.start(wire, route, attempt.opening);
-        self.attach(attempt.handle, connection);
+        let connection = self.manager.start(wire, route, request.opening);
+        self.attach(request.handle, connection);
     }
 
     /// When [`expire`](Self::expire) next has work.
     pub fn deadline(&self) -> Option<Instant> {
-        self.waiting.deadline().into_iter().chain(self.manager.deadline()).min()
+        self.pending.deadline().into_iter().chain(self.manager.deadline()).min()
     }
 
     pub fn expire(&mut self, wire: &mut Sender) {
-        for attempt in self.waiting.take_due(wire.now()) {
-            self.send_or_defer(wire, attempt);
+        for request in self.pending.take_due(wire.now()) {
+            self.send_or_defer(wire, request);
         }
         while let Some((connection, report)) = self.manager.expire(wire.now()) {
             self.take_report(wire, connection, report);
@@ -287,8 +300,8 @@ impl IdTable {
 
     pub fn qp_attributes(&self, handle: Handle, state: u32) -> io::Result<QpAttr> {
         let cm_id = &self.ids[&handle];
-        require(cm_id.has_device())?;
-        describe::qp_attributes(&self.platform, cm_id, self.connection(handle), state)
+        require(cm_id.device.is_some())?;
+        describe::qp_attributes(cm_id, self.connection(handle), state)
     }
 
     fn connection(&self, handle: Handle) -> Option<&Connection> {
@@ -306,10 +319,11 @@ impl IdTable {
 
     /// Tells each ID that is tied to the adapter, once, that it has gone.
     pub fn remove_device(&mut self) {
-        if std::mem::take(&mut self.platform.addresses).is_empty() {
+        if !self.platform.has_addresses() {
             return;
         }
-        let tied = self.ids.iter().filter(|(_, e)| e.has_device());
+        self.platform.set_addresses(Vec::new());
+        let tied = self.ids.iter().filter(|(_, e)| e.device.is_some());
         for handle in tied.map(|(handle, _)| *handle).collect::<Vec<_>>() {
             self.post(handle, translate::bare_event(event::DEVICE_REMOVAL, 0));
         }
@@ -327,8 +341,8 @@ impl IdTable {
         let Some(&handle) = self.owners.get(&connection) else {
             return;
         };
-        let (cm_id, platform) = self.cm_id(handle);
-        let event = translate::notice_event(platform, cm_id, notice);
+        let (cm_id, _) = self.cm_id(handle);
+        let event = translate::notice_event(cm_id, notice);
         match (cm_id.stage, event.kind) {
             (Stage::Disconnected, event::TIMEWAIT_EXIT) => {}
             (Stage::Disconnected, _) | (_, event::TIMEWAIT_EXIT) => return,
@@ -350,8 +364,11 @@ impl IdTable {
             _ => (None, None),
         };
         let qp_type = request.map_or(UD, |_| RC);
-        let found = ip.and_then(|ip| Some((self.listener(&ip, qp_type)?, ip)));
-        let Some((listening, ip)) = found else {
+        let found = ip.and_then(|ip| {
+            let device = self.platform.local(ip.destination.ip()).filter(|it| it.port_is_up)?;
+            Some((self.listener(&ip, qp_type)?, device, ip))
+        });
+        let Some((listening, device, ip)) = found else {
             return self.reject_unknown_service(wire, connection);
         };
         let (listener, _) = self.cm_id(listening);
@@ -364,6 +381,7 @@ impl IdTable {
         let mut cm_id = CmId::new(channel, 0, ip.space, qp_type);
         (cm_id.local, cm_id.remote) = (Some(ip.destination), Some(ip.source));
         cm_id.traffic_class = request.map_or(listener.traffic_class, |r| r.traffic_class);
+        cm_id.device = Some(LocalAddress { mtu: request.map_or(device.mtu, |r| r.mtu), ..device });
         let id = self.insert(cm_id);
         self.attach(id, connection);
         let event = translate::request_event(&ip, request);
@@ -371,12 +389,12 @@ impl IdTable {
     }
 
     fn listener(&self, ip: &IpRequest, qp_type: u8) -> Option<Handle> {
-        self.platform.gid_index(ip.destination.ip())?;
-        let (handle, _) = self.ids.iter().find(|(_, cm_id)| {
-            cm_id.listens_on(ip.space, ip.destination)
-                && [qp_type, ANY_QP_TYPE].contains(&cm_id.qp_type)
-        })?;
-        Some(*handle)
+        let service = (ip.space, ip.destination.port());
+        let on_port = self.listeners.range((service, 0)..=(service, Handle::MAX));
+        on_port.map(|(_, handle)| *handle).find(|handle| {
+            let cm_id = &self.ids[handle];
+            cm_id.listens_on(ip.destination.ip()) && [qp_type, ANY_QP_TYPE].contains(&cm_id.qp_type)
+        })
     }
 
     fn reject_unknown_service(&mut self, wire: &mut Sender, id: CommId) {

@@ -14,18 +14,18 @@ mod id_table;
 mod manager;
 mod message;
 mod pending;
+mod platform;
 #[cfg(test)]
 mod tests;
 mod translate;
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 pub use channel::{ChannelId, Readiness};
 pub use command::UserMemory;
-pub use id::Platform;
+pub use platform::{LocalAddress, Platform};
 
 use crate::link::StationId;
 use crate::services::mad::method;
@@ -61,9 +61,9 @@ impl Management {
         }
     }
 
-    /// Follows a change of the GID table.
-    pub fn set_addresses(&mut self, addresses: Vec<IpAddr>) {
-        self.table.platform.addresses = addresses;
+    /// Follows a change of any GID table or port.
+    pub fn set_addresses(&mut self, addresses: Vec<LocalAddress>) {
+        self.table.platform.set_addresses(addresses);
     }
 
     /// The adapter has been unplugged.

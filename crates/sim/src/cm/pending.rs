@@ -1,11 +1,13 @@
 //! Finds the adapter that a request is for, waiting a little for its listener.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::addressing::IpRequest;
 use super::channel::Handle;
 use super::message::Message;
+use super::platform::gid_address;
 use crate::link::Station;
 use crate::services::Route;
 
@@ -39,7 +41,12 @@ impl PendingRequest {
     /// The route to the listener's adapter. `None` while one may yet appear.
     pub fn route(&self, station: &Station, now: Instant) -> Option<Route> {
         let remote = self.destination.ip();
-        let station = match station.listener(self.space, self.destination.port(), remote) {
+        let station = match station.listener(
+            self.space,
+            self.destination.port(),
+            remote,
+            gid_address(remote),
+        ) {
             Ok(Some(listener)) => listener,
             // This adapter stands in for the kernel that would refuse.
             _ if now >= self.give_up => station.id(),
@@ -52,18 +59,18 @@ impl PendingRequest {
 /// The requests that have found no listener so far.
 #[derive(Default)]
 pub struct PendingRequests {
-    attempts: Vec<PendingRequest>,
+    requests: BTreeMap<Handle, PendingRequest>,
     next_retry: Option<Instant>,
 }
 
 impl PendingRequests {
-    pub fn add(&mut self, attempt: PendingRequest, now: Instant) {
+    pub fn add(&mut self, request: PendingRequest, now: Instant) {
         self.next_retry.get_or_insert(now + RETRY_PERIOD);
-        self.attempts.push(attempt);
+        self.requests.insert(request.handle, request);
     }
 
     pub fn forget(&mut self, handle: Handle) {
-        self.attempts.retain(|attempt| attempt.handle != handle);
+        self.requests.remove(&handle);
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -73,7 +80,7 @@ impl PendingRequests {
     /// All of them, if it is time to look for their listeners again.
     pub fn take_due(&mut self, now: Instant) -> Vec<PendingRequest> {
         match self.next_retry.take_if(|due| *due <= now) {
-            Some(_) => std::mem::take(&mut self.attempts),
+            Some(_) => std::mem::take(&mut self.requests).into_values().collect(),
             None => Vec::new(),
         }
     }

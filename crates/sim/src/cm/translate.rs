@@ -9,13 +9,13 @@ use zerocopy::{Immutable, IntoBytes};
 use super::addressing::{IpRequest, service_id};
 use super::connection::{MAX_RETRIES, Notice, RESPONSE_TIMEOUT};
 use super::describe::{self, ACK_TIMEOUT, HOP_LIMIT};
-use super::id::{CmId, Platform, RC, UD, errno, require};
+use super::id::{CmId, RC, UD, errno, require};
 use super::message::{
     Message, PERMISSIVE_LID, RELIABLE_CONNECTION, Reply, Request, SidrReply, SidrRequest,
     sidr_status,
 };
 use crate::gid;
-use crate::model::{ACK_DELAY, GUID, MTU_4096};
+use crate::model::ACK_DELAY;
 use crate::wire::DEFAULT_PKEY;
 
 /// Retry counts have three bits.
@@ -41,7 +41,7 @@ pub fn opening(cm_id: &CmId, ip: &IpRequest, param: &ConnParam) -> io::Result<Me
     Ok(Message::Request(Request {
         local_id: 0,
         service_id: ip.service_id(),
-        guid: u64::from_be_bytes(GUID),
+        guid: u64::from_be_bytes(cm_id.guid()),
         qp_number: param.qp_num,
         responder_resources: param.responder_resources,
         initiator_depth: param.initiator_depth,
@@ -52,7 +52,7 @@ pub fn opening(cm_id: &CmId, ip: &IpRequest, param: &ConnParam) -> io::Result<Me
         local_response_timeout: RESPONSE_TIMEOUT,
         retry_count: param.retry_count.min(MAX_RETRY_COUNT),
         partition_key: DEFAULT_PKEY,
-        mtu: MTU_4096,
+        mtu: cm_id.mtu(),
         rnr_retry_count: param.rnr_retry_count.min(MAX_RETRY_COUNT),
         max_retries: MAX_RETRIES,
         srq: (param.srq != 0).into(),
@@ -78,7 +78,7 @@ pub fn reply(cm_id: &CmId, param: &ConnParam) -> io::Result<Reply> {
         flow_control: (param.flow_control != 0).into(),
         rnr_retry_count: param.rnr_retry_count.min(MAX_RETRY_COUNT),
         srq: (param.srq != 0).into(),
-        guid: u64::from_be_bytes(GUID),
+        guid: u64::from_be_bytes(cm_id.guid()),
         private_data: private_data(param.private_data())?,
         ..Reply::default()
     })
@@ -147,7 +147,7 @@ pub fn request_event(ip: &IpRequest, request: Option<&Request>) -> Event {
 }
 
 /// The event for a notice about a connection that already has an ID.
-pub fn notice_event(platform: &Platform, cm_id: &CmId, notice: Notice) -> Event {
+pub fn notice_event(cm_id: &CmId, notice: Notice) -> Event {
     match notice {
         Notice::Replied(reply) => {
             let param = ConnParam {
@@ -163,9 +163,7 @@ pub fn notice_event(platform: &Platform, cm_id: &CmId, notice: Notice) -> Event 
         }
         Notice::SidrReplied(reply) => {
             let (kind, way) = match reply.status {
-                sidr_status::SUCCESS => {
-                    (event::ESTABLISHED, describe::address_vector(platform, cm_id))
-                }
+                sidr_status::SUCCESS => (event::ESTABLISHED, describe::address_vector(cm_id)),
                 _ => (event::UNREACHABLE, AhAttr::default()),
             };
             let param = ud_param(&reply.private_data, reply.qp_number, reply.qkey, way);

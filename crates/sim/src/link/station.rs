@@ -1,8 +1,9 @@
 //! One adapter instance's seat on the fabric: its QP numbers and its sleep.
 
-use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Instant;
+use std::{fs, io};
 
 use super::fabric::Fabric;
 use super::presence::Presence;
@@ -35,6 +36,7 @@ impl Station {
             seat.pending.iter().for_each(|word| word.store(0, Relaxed));
             seat.signal.store(0, Relaxed);
             seat.occupant.capture.store(capture, Relaxed);
+            seat.occupant.namespace.store(network_namespace(), Relaxed);
             seat.occupant.id.store(id.0, Release);
             io::Result::Ok((id, presence))
         })??;
@@ -112,14 +114,20 @@ impl Station {
     }
 }
 
+/// Without `/proc`, all processes count as being in one.
+fn network_namespace() -> u32 {
+    fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino() as u32)
+}
+
 fn is_taken(fabric: &Fabric, seat: usize) -> bool {
     fabric.table().seats[seat].occupant.id.load(Acquire) != 0 && fabric.is_held(seat)
 }
 
-/// Gives back the rings' memory if no station is left. A failure only wastes it.
+/// Gives back the rings' memory and the ports' slots if no station is left. A failure only wastes it.
 fn discard_unused_rings(fabric: &Fabric) {
     if !(0..MAX_STATIONS).any(|seat| is_taken(fabric, seat)) {
         _ = fabric.discard_rings();
+        fabric.table().claims.clear();
     }
 }
 

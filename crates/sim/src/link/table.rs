@@ -1,12 +1,13 @@
 //! The layout of the table that all stations share. All zeroes is its empty state.
 
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Release};
 
 /// Changes with this layout, the rings' or the frames'. It is part of the file's name.
-pub const FORMAT_VERSION: u32 = 2;
+pub const FORMAT_VERSION: u32 = 3;
 pub const MAX_STATIONS: usize = 256;
 pub const QP_NUMBERS: usize = 1 << 20;
-const MAX_CLAIMS: usize = 8192;
+const MAX_CLAIMS: usize = 1 << 17;
+const CLAIM_CHAINS: usize = 1 << 12;
 pub const PENDING_WORDS: usize = MAX_STATIONS / u64::BITS as usize;
 
 /// Names one adapter instance, and is not reused soon after it is gone.
@@ -40,6 +41,8 @@ pub struct Seat {
 #[repr(C, align(64))]
 pub struct Occupant {
     pub id: AtomicU32,
+    /// The inode of its process's network namespace.
+    pub namespace: AtomicU32,
     /// Tells which file the station captures to, if any.
     pub capture: AtomicU64,
 }
@@ -51,7 +54,27 @@ pub struct ClaimSlot {
     /// The port space and the port.
     pub name: AtomicU32,
     pub flags: AtomicU32,
+    /// The next slot of its chain, counted from 1. Zero ends the chain.
+    pub next: AtomicU32,
     pub address: [AtomicU64; 2],
+}
+
+/// A hash table by port. A slot stays in its chain once it is used, so that a process may be killed
+/// at any point.
+#[repr(C)]
+pub struct Claims {
+    /// How many slots are in chains.
+    pub used: AtomicU32,
+    /// The first slot of each chain, counted from 1.
+    pub heads: [AtomicU32; CLAIM_CHAINS],
+    pub slots: [ClaimSlot; MAX_CLAIMS],
+}
+
+impl Claims {
+    /// Frees every slot. No station may be left.
+    pub fn clear(&self) {
+        self.heads.iter().chain([&self.used]).for_each(|word| word.store(0, Release));
+    }
 }
 
 #[repr(C)]
@@ -59,6 +82,6 @@ pub struct Table {
     pub arrivals: AtomicU32,
     pub next_qp_number: AtomicU32,
     pub seats: [Seat; MAX_STATIONS],
-    pub claims: [ClaimSlot; MAX_CLAIMS],
+    pub claims: Claims,
     pub qp_owners: [AtomicU32; QP_NUMBERS],
 }

@@ -67,7 +67,8 @@ fn a_port_name_has_one_owner_and_lapses_with_it() {
     let directory = tempfile::tempdir().unwrap();
     let join = || Link::attach(&Fabric::shared(&directory.path().join("d")).unwrap(), None);
     let (a, b) = (join().unwrap().station, join().unwrap().station);
-    let listener = || b.listener(CLAIM.space, CLAIM.port, CLAIM.address).unwrap();
+    let listener = || b.listener(CLAIM.space, CLAIM.port, CLAIM.address, CLAIM.address).unwrap();
+    a.claim_addresses(&[CLAIM.address]).unwrap();
     a.claim_port(&CLAIM, None).unwrap();
     assert_eq!(b.claim_port(&CLAIM, None).unwrap_err().raw_os_error(), Some(libc::EADDRINUSE));
     let first = a.id();

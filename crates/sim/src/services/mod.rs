@@ -7,7 +7,7 @@ pub mod mad;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -93,6 +93,7 @@ pub struct Gsi {
     transactions: u32,
     consumers: BTreeMap<(Class, u8), Agent>,
     outstanding: BTreeMap<(Agent, Token), Outstanding>,
+    deadlines: BTreeSet<(Instant, (Agent, Token))>,
     outbox: VecDeque<Datagram>,
     snoopers: Vec<Snooper>,
 }
@@ -127,7 +128,7 @@ impl Gsi {
         if datagram.mad.is_response() {
             let mut requests = self.outstanding.iter();
             let (&(agent, token), _) = requests.find(|(_, sent)| sent.is_answered_by(&datagram))?;
-            self.outstanding.remove(&(agent, token));
+            self.forget((agent, token));
             return Some((agent, Delivery::Response(token, datagram)));
         }
         let claim = (datagram.mad.class, datagram.mad.method);
@@ -152,25 +153,35 @@ impl Gsi {
     /// Repeats the requests that are due, and reports those that have no retry left.
     pub fn expire(&mut self, now: Instant) -> Vec<(Agent, Delivery)> {
         let mut timed_out = Vec::new();
-        self.outstanding.retain(|&(agent, token), request| {
-            if request.deadline > now {
-                return true;
+        let due = self.deadlines.iter().take_while(|(deadline, _)| *deadline <= now);
+        for (_, key @ (agent, token)) in due.copied().collect::<Vec<_>>() {
+            let Outstanding { datagram, retry, .. } = self.forget(key).expect("it has a deadline");
+            match retry.retries.checked_sub(1) {
+                Some(retries) => {
+                    self.sender(agent, now).request(token, datagram, Retry { retries, ..retry })
+                }
+                None => timed_out.push((agent, Delivery::TimedOut(token))),
             }
-            let Some(retries) = request.retry.retries.checked_sub(1) else {
-                timed_out.push((agent, Delivery::TimedOut(token)));
-                return false;
-            };
-            request.retry.retries = retries;
-            request.deadline = now + request.retry.interval;
-            self.outbox.push_back(request.datagram.clone());
-            true
-        });
+        }
         timed_out
     }
 
     /// When [`expire`](Self::expire) next has work.
     pub fn deadline(&self) -> Option<Instant> {
-        self.outstanding.values().map(|sent| sent.deadline).min()
+        self.deadlines.first().map(|(deadline, _)| *deadline)
+    }
+
+    fn remember(&mut self, key: (Agent, Token), datagram: Datagram, retry: Retry, now: Instant) {
+        self.forget(key);
+        let deadline = now + retry.interval;
+        self.deadlines.insert((deadline, key));
+        self.outstanding.insert(key, Outstanding { datagram, retry, deadline });
+    }
+
+    fn forget(&mut self, key: (Agent, Token)) -> Option<Outstanding> {
+        let request = self.outstanding.remove(&key)?;
+        self.deadlines.remove(&(request.deadline, key));
+        Some(request)
     }
 
     /// The next datagram for the wire.
@@ -213,19 +224,18 @@ impl Sender<'_> {
     /// Sends until a response comes, the agent cancels `token`, or the retries run out.
     pub fn request(&mut self, token: Token, datagram: Datagram, retry: Retry) {
         self.send(datagram.clone());
-        let request = Outstanding { datagram, retry, deadline: self.now + retry.interval };
-        self.services.outstanding.insert((self.agent, token), request);
+        self.services.remember((self.agent, token), datagram, retry, self.now);
     }
 
     /// Waits `interval` from now, and between the retries that are left.
     pub fn slow_down(&mut self, token: Token, interval: Duration) {
-        if let Some(request) = self.services.outstanding.get_mut(&(self.agent, token)) {
-            request.retry.interval = interval;
-            request.deadline = self.now + interval;
+        let key = (self.agent, token);
+        if let Some(Outstanding { datagram, retry, .. }) = self.services.forget(key) {
+            self.services.remember(key, datagram, Retry { interval, ..retry }, self.now);
         }
     }
 
     pub fn cancel(&mut self, token: Token) {
-        self.services.outstanding.remove(&(self.agent, token));
+        self.services.forget((self.agent, token));
     }
 }

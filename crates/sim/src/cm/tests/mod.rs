@@ -1,3 +1,4 @@
 mod binding;
 mod handshake;
+mod namespaces;
 mod rig;

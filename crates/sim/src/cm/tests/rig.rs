@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use bnxt_re::abi::rdma_cm::*;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::cm::{ChannelId, Management, Platform, UserMemory};
+use crate::cm::{ChannelId, LocalAddress, Management, Platform, UserMemory};
 use crate::link::{Fabric, Link, StationId};
 use crate::services::Datagram;
 
@@ -63,15 +63,32 @@ pub fn param_of<T: FromBytes>(event: &Event) -> T {
     T::read_from_prefix(&event.param).unwrap().0
 }
 
+/// The addresses of a device whose port is up and has the MTU 4096.
+pub fn device(addresses: &[&str]) -> Vec<LocalAddress> {
+    let local = |(gid_index, text): (u8, &&str)| LocalAddress {
+        ip: text.parse().unwrap(),
+        gid_index,
+        guid: [1; 8],
+        mtu: 5,
+        port_is_up: true,
+    };
+    (0..).zip(addresses).map(local).collect()
+}
+
 /// `N` processes of a user who is not root.
 pub fn processes<const N: usize>() -> [Process; N] {
+    in_namespaces([(0, "192.0.2.1"); N])
+}
+
+/// Processes that each have a network namespace's number, and its address besides loopback's.
+pub fn in_namespaces<const N: usize>(namespaces: [(u32, &str); N]) -> [Process; N] {
     let (fabric, now) = (Fabric::private().unwrap(), Instant::now());
-    std::array::from_fn(|_| {
+    namespaces.map(|(namespace, address)| {
         let station = Link::attach(&fabric, None).unwrap().station;
+        station.set_namespace(namespace);
         let id = station.id();
-        let addresses = ["192.0.2.1", "127.0.0.1", "::1"].map(|text| text.parse().unwrap());
-        let mut management =
-            Management::new(Platform { station, addresses: addresses.into(), privileged: false });
+        let mut management = Management::new(Platform::new(station, false));
+        management.set_addresses(device(&[address, "127.0.0.1", "::1"]));
         let readable = Arc::new(AtomicBool::new(false));
         let signal = readable.clone();
         Process {

@@ -27,11 +27,15 @@ async fn readable(verb: &'static str, file: BorrowedFd<'_>) -> Result<()> {
     watched.readable().await.map(drop).map_err(Error::kernel(verb))
 }
 
-async fn finish(verb: &'static str, mut handshake: Handshake<'_>) -> Result<Connection> {
-    while !handshake.advance(Deadline::after(Duration::ZERO))? {
+async fn finish(
+    verb: &'static str,
+    mut handshake: Handshake,
+    qp: &QueuePair<Rc>,
+) -> Result<Connection> {
+    while !handshake.advance(qp, Deadline::after(Duration::ZERO))? {
         readable(verb, handshake.as_fd()).await?;
     }
-    handshake.into_connection()
+    handshake.into_connection(qp)
 }
 
 impl CompletionQueue {
@@ -95,7 +99,7 @@ impl ConnectRequest {
         qp: &mut QueuePair<Rc>,
         private_data: &[u8],
     ) -> Result<Connection> {
-        finish("accept", self.start(qp, private_data)?).await
+        finish("accept", self.start(qp, private_data)?, qp).await
     }
 }
 
@@ -107,7 +111,7 @@ impl QueuePair<Rc> {
         address: SocketAddr,
         private_data: &[u8],
     ) -> Result<Connection> {
-        finish("connect", Handshake::connect(self, address, private_data)?).await
+        finish("connect", Handshake::connect(self, address, private_data)?, self).await
     }
 }
 

@@ -130,7 +130,11 @@ impl Error {
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
-        Self::new(Self::from_raw_os_error(error.errno()).kind(), error)
+        let kind = match error {
+            Error::QueueFull { .. } => io::ErrorKind::WouldBlock,
+            _ => Self::from_raw_os_error(error.errno()).kind(),
+        };
+        Self::new(kind, error)
     }
 }
 
@@ -145,6 +149,9 @@ fn remedy(verb: &str, answer: &io::Error) -> &'static str {
         }
         ("open_rdma_cm", Some(libc::EACCES | libc::ENOENT)) => {
             "; check /dev/infiniband/rdma_cm, which the module rdma_ucm provides"
+        }
+        ("bind_source", Some(libc::EADDRNOTAVAIL | libc::ENODEV)) => {
+            "; the source address is not the adapter's"
         }
         ("listen", Some(libc::EADDRNOTAVAIL)) => {
             "; the address is not the adapter's, or the port is in use"
@@ -185,6 +192,12 @@ impl<T> Refused<T> {
     pub(crate) fn with<U>(self, value: U) -> Refused<U> {
         Refused::new(self.error, value)
     }
+
+    /// The same error, with the value that `change` makes of this one's.
+    #[inline]
+    pub(crate) fn map<U>(self, change: impl FnOnce(T) -> U) -> Refused<U> {
+        Refused::new(self.error, change(self.value))
+    }
 }
 
 impl<T> fmt::Debug for Refused<T> {
@@ -204,5 +217,11 @@ impl<T> std::error::Error for Refused<T> {}
 impl<T> From<Refused<T>> for Error {
     fn from(refused: Refused<T>) -> Self {
         refused.error
+    }
+}
+
+impl<T> From<Refused<T>> for io::Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error.into()
     }
 }

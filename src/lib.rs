@@ -1,14 +1,18 @@
 //! A user-space RDMA provider for Broadcom bnxt_re adapters. It talks to the kernel itself, with
 //! no libibverbs.
 //!
-//! Start from [`Device::list`], or from the software adapter in the crate `bnxt-re-sim`.
+//! Start from [`Device::list`], or from the software adapter in the crate `bnxt-re-sim`. It drives no
+//! other NIC.
 //!
 //! # Two layers on one ring
 //!
 //! In the safe layer a [`Buffer`] moves into its queue, and comes back with its [`Completion`].
-//! Memory that peers may reach is an [`ExposedMemory`], which never yields a slice. The raw layer
-//! (`post_raw`, [`Sge`], [`MemoryRegion`]) is `unsafe` and takes any registered memory. Both can
-//! be used on the same queue.
+//! An [`Arena`] makes buffers of the program's own memory. A [`FrozenBuffer`] goes to many peers at
+//! once, and a peer writes a [`LentBuffer`] in place. Memory that peers may write at any time is an
+//! [`ExposedMemory`], which never yields a slice.
+//!
+//! The raw layer (`post_raw`, [`Sge`], [`MemoryRegion`]) is `unsafe` and takes any registered memory.
+//! Both layers can be used on the same queue.
 //!
 //! # Connections
 //!

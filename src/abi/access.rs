@@ -3,6 +3,7 @@
 bitflags::bitflags! {
     /// What the adapter and its peers may do to a region, beyond reading it locally.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[doc(alias = "ibv_access_flags")]
     pub struct Access: u32 {
         /// Receives, reads and atomics may land in it.
         const LOCAL_WRITE = 1;
@@ -13,4 +14,13 @@ bitflags::bitflags! {
         /// Peers may use atomics on it.
         const REMOTE_ATOMIC = 8;
     }
+}
+
+impl Access {
+    /// Lets the adapter's writes to a region pass each other on PCIe, which is faster on some hosts.
+    /// Data is then in place only once a completion says so, not when its last byte shows.
+    ///
+    /// It is a hint and not a right, so [`all`](Self::all) leaves it out.
+    #[doc(alias = "IBV_ACCESS_RELAXED_ORDERING")]
+    pub const RELAXED_ORDERING: Self = Self::from_bits_retain(1 << 20);
 }

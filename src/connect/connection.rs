@@ -5,16 +5,18 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use crate::abi::qp_state::QpState;
 use crate::abi::rdma_cm::{ConnParam, Event, event};
 use crate::error::{Error, Refused, Result};
 use crate::kernel::events::Deadline;
 use crate::kernel::rdma_cm::CmId;
-use crate::{Context, QpAttributes, QpState, QueuePair, Rc};
+use crate::verbs::{Context, QpAttributes, QueuePair, Rc};
 
 /// Keeps a queue pair connected. Dropping it disconnects, but leaves the QP's state alone.
 ///
 /// Its descriptor becomes readable when the peer may have disconnected.
 #[must_use = "dropping a connection disconnects"]
+#[doc(alias = "rdma_cm_id")]
 pub struct Connection {
     pub(super) id: CmId,
     pub(super) ends: Ends,
@@ -66,11 +68,13 @@ pub(super) fn answer_disconnection(id: &CmId, event: &Event) {
 
 impl Connection {
     /// This end's address.
+    #[doc(alias = "rdma_get_local_addr")]
     pub fn local_addr(&self) -> SocketAddr {
         self.ends.local
     }
 
     /// The other end's address.
+    #[doc(alias = "rdma_get_peer_addr")]
     pub fn peer_addr(&self) -> SocketAddr {
         self.ends.peer
     }
@@ -83,6 +87,7 @@ impl Connection {
 
     /// Whether the peer has disconnected or died, or does so in time. A time-out of zero never
     /// blocks.
+    #[doc(alias = "RDMA_CM_EVENT_DISCONNECTED")]
     pub fn wait_for_end(&mut self, timeout: Duration) -> Result<bool> {
         let deadline = Deadline::after(timeout);
         let kernel = Error::kernel("wait_for_end");
@@ -99,6 +104,7 @@ impl Connection {
 
     /// Disconnects, and moves the connection's `qp` to the error state, which flushes its requests.
     #[expect(clippy::result_large_err, reason = "the error is the connection itself")]
+    #[doc(alias = "rdma_disconnect")]
     pub fn disconnect(self, qp: &QueuePair<Rc>) -> Result<(), Refused<Self>> {
         self.end(qp).map_err(|error| Refused::new(error, self))
     }

@@ -1,20 +1,21 @@
 //! The steps from a request to a connection, for the blocking and the asynchronous calls alike.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use zerocopy::FromBytes;
 
 use super::connection::{Connection, Ends, answer_disconnection, carrying};
-use crate::abi::rdma_cm::{ConnParam, Event, event};
+use crate::abi::qp_state::{Mtu, QpState};
+use crate::abi::rdma_cm::{ConnParam, Event, event, option};
 use crate::error::{Error, Result};
 use crate::kernel::events::Deadline;
 use crate::kernel::rdma_cm::CmId;
-use crate::verbs::{RETRIES, RNR_RETRIES, RNR_TIMER};
-use crate::{Mtu, QpAttributes, QpState, QueuePair, Rc, Route};
+use crate::verbs::{QpAttributes, QueuePair, Rc, Resends, Route};
 
+const CONNECT: &str = "connect";
 /// The room for private data in a request, after the addresses, and in a reply.
 const REQUEST_DATA: u8 = 56;
 const REPLY_DATA: u8 = 196;
@@ -24,21 +25,24 @@ impl QueuePair<Rc> {
     ///
     /// Post the receives for the peer's first messages before. The peer gets `private_data`, of up
     /// to 56 bytes, with the request. After a refusal or a time-out the QP can try again.
+    /// [`ConnectOptions`](crate::ConnectOptions) set the traffic class, the source address and more.
+    #[doc(alias("rdma_connect", "rdma_resolve_addr", "rdma_resolve_route"))]
     pub fn connect_to(
         &mut self,
         address: SocketAddr,
         private_data: &[u8],
         timeout: Duration,
     ) -> Result<Connection> {
-        Handshake::connect(self, address, private_data)?.finish(timeout)
+        Handshake::connect(self, address, private_data)?.finish(self, timeout)
     }
 }
 
 /// A connection in the making. Dropping it tells the peer that there will be none.
-pub struct Handshake<'a> {
+///
+/// Each step takes the QP, which must be the same one throughout.
+pub struct Handshake {
     verb: &'static str,
     id: CmId,
-    qp: &'a mut QueuePair<Rc>,
     ours: ConnParam,
     theirs: ConnParam,
     /// The peer has disconnected already.
@@ -51,31 +55,24 @@ pub fn param_of(event: &Event) -> ConnParam {
     ConnParam::read_from_prefix(&event.param).map(|(param, _)| param).unwrap_or_default()
 }
 
-impl<'a> Handshake<'a> {
+impl Handshake {
     /// Starts the active end.
-    pub fn connect(
-        qp: &'a mut QueuePair<Rc>,
-        address: SocketAddr,
-        private_data: &[u8],
-    ) -> Result<Self> {
-        const VERB: &str = "connect";
-        let ours = offer(VERB, qp, private_data, REQUEST_DATA)?;
-        let id = new_id(qp)?;
-        id.resolve_address(address).map_err(Error::kernel(VERB))?;
+    pub fn connect(qp: &QueuePair<Rc>, address: SocketAddr, private_data: &[u8]) -> Result<Self> {
+        let ours = offer(CONNECT, qp, private_data, REQUEST_DATA)?;
+        let source = qp.options().source;
         Ok(Self {
-            verb: VERB,
-            id,
-            qp,
+            verb: CONNECT,
+            id: resolve(qp, source, address)?,
             ours,
             theirs: ConnParam::default(),
             ended: false,
-            unbound_to: Some(address),
+            unbound_to: source.is_none().then_some(address),
         })
     }
 
     /// Starts the passive end, for a request that came with `theirs`.
     pub(super) fn accept(
-        qp: &'a mut QueuePair<Rc>,
+        qp: &QueuePair<Rc>,
         id: CmId,
         theirs: ConnParam,
         private_data: &[u8],
@@ -84,26 +81,26 @@ impl<'a> Handshake<'a> {
         let mut ours = offer(VERB, qp, private_data, REPLY_DATA)?;
         ours.responder_resources = ours.responder_resources.min(theirs.responder_resources);
         ours.initiator_depth = ours.initiator_depth.min(theirs.initiator_depth);
-        let handshake = Self { verb: VERB, id, qp, ours, theirs, ended: false, unbound_to: None };
-        handshake.ends()?;
-        handshake.bring_up()?;
+        let handshake = Self { verb: VERB, id, ours, theirs, ended: false, unbound_to: None };
+        handshake.ends(qp)?;
+        handshake.bring_up(qp)?;
         handshake.id.accept(ours).map_err(handshake.aborted())?;
         Ok(handshake)
     }
 
     /// Takes events until the deadline. True once the connection stands.
-    pub fn advance(&mut self, deadline: Deadline) -> Result<bool> {
+    pub fn advance(&mut self, qp: &QueuePair<Rc>, deadline: Deadline) -> Result<bool> {
         let kernel = Error::kernel(self.verb);
         while let Some(event) = self.id.next_event(deadline).map_err(&kernel)? {
             match event.kind {
-                event::ADDR_RESOLVED => match self.ends() {
+                event::ADDR_RESOLVED => match self.ends(qp) {
                     Ok(_) => self.id.resolve_route().map_err(&kernel)?,
-                    Err(elsewhere) => self.start_from_own_address(elsewhere)?,
+                    Err(elsewhere) => self.start_from_own_address(qp, elsewhere)?,
                 },
                 event::ROUTE_RESOLVED => self.id.connect(self.ours).map_err(&kernel)?,
                 event::CONNECT_RESPONSE => {
                     self.theirs = param_of(&event);
-                    self.bring_up()?;
+                    self.bring_up(qp)?;
                     self.id.confirm().map_err(self.aborted())?;
                     return Ok(true);
                 }
@@ -121,17 +118,15 @@ impl<'a> Handshake<'a> {
 
     /// The kernel's route leaves by another adapter, as when two are on one subnet. This tries once
     /// more from an address of the QP's own, and gives `elsewhere` back if there is none.
-    fn start_from_own_address(&mut self, elsewhere: Error) -> Result<()> {
+    fn start_from_own_address(&mut self, qp: &QueuePair<Rc>, elsewhere: Error) -> Result<()> {
         let Some(peer) = self.unbound_to.take() else {
             return Err(elsewhere);
         };
-        let gids = self.qp.pd().context().gids()?;
+        let gids = qp.pd().context().gids()?;
         let own = gids.iter().filter(|entry| entry.roce_v2).map(|entry| entry.gid.to_canonical());
         let source = nearest(own, peer.ip()).ok_or(elsewhere)?;
-        let kernel = Error::kernel(self.verb);
-        self.id = new_id(self.qp)?;
-        self.id.bind((source, 0).into()).map_err(&kernel)?;
-        self.id.resolve_address(peer).map_err(&kernel)
+        self.id = resolve(qp, Some(source), peer)?;
+        Ok(())
     }
 
     fn check(&self, event: &Event) -> Result<()> {
@@ -153,25 +148,25 @@ impl<'a> Handshake<'a> {
         Err(Error::from_errno(self.verb, errno))
     }
 
-    pub(super) fn finish(mut self, timeout: Duration) -> Result<Connection> {
-        if !self.advance(Deadline::after(timeout))? {
+    pub(super) fn finish(mut self, qp: &QueuePair<Rc>, timeout: Duration) -> Result<Connection> {
+        if !self.advance(qp, Deadline::after(timeout))? {
             return Err(Error::from_errno(self.verb, libc::ETIMEDOUT));
         }
-        self.into_connection()
+        self.into_connection(qp)
     }
 
-    pub fn into_connection(self) -> Result<Connection> {
+    pub fn into_connection(self, qp: &QueuePair<Rc>) -> Result<Connection> {
         Ok(Connection {
-            ends: self.ends()?,
+            ends: self.ends(qp)?,
             id: self.id,
             private_data: self.theirs.private_data().into(),
-            qp_number: self.qp.number(),
+            qp_number: qp.number(),
             ended: self.ended,
         })
     }
 
-    fn ends(&self) -> Result<Ends> {
-        Ends::of(&self.id, self.qp.pd().context(), self.verb)
+    fn ends(&self, qp: &QueuePair<Rc>) -> Result<Ends> {
+        Ends::of(&self.id, qp.pd().context(), self.verb)
     }
 
     /// For `map_err`. A peer that has given up makes the next step fail with a bare `EINVAL`.
@@ -183,12 +178,12 @@ impl<'a> Handshake<'a> {
     }
 
     /// Moves the QP to RTS, on the terms that the handshake has settled.
-    fn bring_up(&self) -> Result<()> {
+    fn bring_up(&self, qp: &QueuePair<Rc>) -> Result<()> {
         let terms = |state| self.id.qp_attributes(state).map_err(self.aborted());
         let (receiving, sending) = (terms(QpState::ReadyToReceive)?, terms(QpState::ReadyToSend)?);
         let unknown =
             || Error::device(self.verb, format!("MTU code {} is unknown", receiving.path_mtu));
-        let way = receiving.ah_attr;
+        let (way, options) = (receiving.ah_attr, qp.options());
         let route = Route {
             traffic_class: way.traffic_class,
             service_level: way.sl,
@@ -198,32 +193,65 @@ impl<'a> Handshake<'a> {
         };
         let to_receive = QpAttributes::new()
             .state(QpState::ReadyToReceive)
-            .route(&route)
+            .route(&options.route_or(route))
             .mtu(Mtu::from_kernel(receiving.path_mtu as u8).ok_or_else(unknown)?)
             .peer_qp(receiving.dest_qp_num)
             .recv_psn(receiving.rq_psn)
             .incoming_reads(receiving.max_dest_rd_atomic.min(self.ours.responder_resources))
-            .rnr_timer(RNR_TIMER);
-        let to_send = QpAttributes::new()
+            .rnr_timer(options.rnr_timer_or_default());
+        let agreed = Resends {
+            timeout: sending.timeout,
+            retries: sending.retry_cnt,
+            rnr_retries: sending.rnr_retry,
+        };
+        let to_send = options
+            .resends_or(agreed)
+            .attributes()
             .state(QpState::ReadyToSend)
             .send_psn(sending.sq_psn)
-            .outgoing_reads(sending.max_rd_atomic.min(self.ours.initiator_depth))
-            .timeout(sending.timeout)
-            .retries(sending.retry_cnt)
-            .rnr_retries(sending.rnr_retry);
-        self.qp.modify(&to_receive)?;
-        self.qp.modify(&to_send)
+            .outgoing_reads(sending.max_rd_atomic.min(self.ours.initiator_depth));
+        qp.modify(&to_receive)?;
+        qp.modify(&to_send)
     }
 }
 
-impl AsFd for Handshake<'_> {
+impl AsFd for Handshake {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.id.as_fd()
     }
 }
 
-fn new_id(qp: &QueuePair<Rc>) -> Result<CmId> {
-    CmId::new(qp.pd().context().sysfs().host.clone()).map_err(Error::kernel("open_rdma_cm"))
+/// A new ID that has begun to resolve `peer`. With no `source`, the kernel picks one.
+fn resolve(qp: &QueuePair<Rc>, source: Option<IpAddr>, peer: SocketAddr) -> Result<CmId> {
+    let host = qp.pd().context().sysfs().host.clone();
+    let (id, options) = (CmId::new(host).map_err(Error::kernel("open_rdma_cm"))?, qp.options());
+    for (name, value) in
+        [(option::TOS, options.traffic_class), (option::ACK_TIMEOUT, options.timeout)]
+    {
+        value
+            .map(|value| id.set_option(name, value))
+            .transpose()
+            .map_err(Error::kernel(CONNECT))?;
+    }
+    if let Some(source) = source {
+        id.bind(local_address(source, peer)?).map_err(Error::kernel("bind_source"))?;
+    }
+    id.resolve_address(peer).map_err(Error::kernel(CONNECT))?;
+    Ok(id)
+}
+
+/// What to bind, to call `peer` from `source`. A link-local source is on the peer's interface.
+fn local_address(source: IpAddr, peer: SocketAddr) -> Result<SocketAddr> {
+    match (source, peer) {
+        (IpAddr::V4(_), SocketAddr::V4(_)) => Ok((source, 0).into()),
+        (IpAddr::V6(source), SocketAddr::V6(peer)) => {
+            Ok(SocketAddrV6::new(source, 0, 0, peer.scope_id()).into())
+        }
+        _ => {
+            let reason = format!("the source {source} and the peer {peer} differ in IP version");
+            Err(Error::invalid(CONNECT, reason))
+        }
+    }
 }
 
 /// The address of `peer`'s family that shares the longest prefix with it.
@@ -251,14 +279,15 @@ fn offer(
     if state != QpState::Init {
         return Err(Error::invalid(verb, format!("the QP is in {state}, but must be in INIT")));
     }
-    let reads = qp.pd().context().limits().reads_in_flight;
+    let reads = qp.options().reads_or(qp.pd().context().limits().reads_in_flight);
+    let resends = qp.options().resends_or(Resends::DEFAULT);
     Ok(ConnParam {
         qp_num: qp.number(),
         srq: qp.has_srq().into(),
         responder_resources: reads,
         initiator_depth: reads,
-        retry_count: RETRIES,
-        rnr_retry_count: RNR_RETRIES,
+        retry_count: resends.retries,
+        rnr_retry_count: resends.rnr_retries,
         ..carrying(verb, private_data, room)?
     })
 }

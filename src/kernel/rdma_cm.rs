@@ -29,7 +29,7 @@ impl Channel {
 
     /// Issues the command that `body` makes, given the address of the reply.
     ///
-    /// No command in this file holds any other address.
+    /// The only other address in a command is that of an option's value, which the kernel reads.
     fn ask<R: FromBytes + IntoBytes, B: IntoBytes + Immutable>(
         &self,
         command: u32,
@@ -91,6 +91,12 @@ impl CmId {
 
     pub fn bind(&self, address: SocketAddr) -> io::Result<()> {
         self.tell(BIND_IP, BindIp { response: 0, address: address.into(), id: self.id })
+    }
+
+    /// Sets an [`option`] whose value is one byte.
+    pub fn set_option(&self, (level, name): (u32, u32), value: u8) -> io::Result<()> {
+        let value = std::ptr::from_ref(&value).expose_provenance() as u64;
+        self.tell(SET_OPTION, SetOption { value, id: self.id, level, name, length: 1 })
     }
 
     /// Listens, with the longest backlog that the kernel allows.

@@ -2,7 +2,8 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use super::{Buffer, Loan};
+use super::buffer::{Buffer, FrozenBuffer};
+use super::stage::Loan;
 use crate::abi::outcome::{Opcode, Status};
 use crate::cq::retired::{Extras, Retired};
 
@@ -119,15 +120,21 @@ impl Completion {
         Some(Sender { gid, qp_number })
     }
 
-    /// The request's buffer. Inline and raw requests have none.
+    /// The request's buffer. Inline, frozen and raw requests have none.
     #[inline]
     pub fn buffer(&self) -> Option<&Buffer> {
-        self.0.held.as_ref()
+        self.0.held.as_ref().filter(|buffer| !buffer.is_frozen())
     }
 
     /// Takes the buffer back.
     #[inline]
     pub fn into_buffer(self) -> Option<Buffer> {
-        self.0.held
+        self.0.held.filter(|buffer| !buffer.is_frozen())
+    }
+
+    /// Takes back the frozen buffer that a send or a write was given.
+    #[inline]
+    pub fn into_frozen(self) -> Option<FrozenBuffer> {
+        self.0.held.and_then(FrozenBuffer::from_posted)
     }
 }

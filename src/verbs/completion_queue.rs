@@ -5,7 +5,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Completion, Context, Loan};
+use super::completion::Completion;
+use super::context::Context;
+use super::stage::Loan;
 use crate::abi::uverbs::CompletionEvent;
 use crate::cq::poller::Poller;
 use crate::error::{Error, Result};

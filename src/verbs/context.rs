@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
 
-use super::AsyncEvents;
+use super::events::AsyncEvents;
 use crate::abi::capabilities::{Chip, WqeMode};
 use crate::abi::qp_state::Mtu;
 use crate::error::{Error, Result};
@@ -13,7 +13,15 @@ use crate::queue::size::Limits;
 use crate::resource::context::{self, PORT};
 
 /// An open adapter. Clones share it, and it closes when they and all its objects are gone.
+///
+/// ```
+/// # let context = bnxt_re_sim::Adapter::new(bnxt_re_sim::Profile::P7).open()?;
+/// println!("{} is a {:?}, at {}", context.name(), context.chip(), context.routable_gid()?.gid);
+/// assert!(context.port()?.active && context.limits().queue_depth >= 1024);
+/// # Ok::<(), bnxt_re::Error>(())
+/// ```
 #[derive(Clone)]
+#[doc(alias("ibv_context", "ibv_close_device"))]
 pub struct Context(Arc<Shared>);
 
 struct Shared {
@@ -25,6 +33,7 @@ struct Shared {
 /// The state of the adapter's one port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_port_attr")]
 pub struct Port {
     /// Whether the link is up and carries traffic.
     pub active: bool,
@@ -48,6 +57,7 @@ impl Context {
     }
 
     /// The adapter's name, such as `bnxt_re0`.
+    #[doc(alias = "ibv_get_device_name")]
     pub fn name(&self) -> &str {
         &self.0.sysfs.name
     }
@@ -63,6 +73,7 @@ impl Context {
     }
 
     /// The most that queues can be asked to hold.
+    #[doc(alias = "ibv_query_device")]
     pub fn limits(&self) -> Limits {
         self.resources().sizer.limits
     }
@@ -73,6 +84,7 @@ impl Context {
     }
 
     /// The port as it is now.
+    #[doc(alias = "ibv_query_port")]
     pub fn port(&self) -> Result<Port> {
         const ACTIVE: u8 = 4;
         let port = self.resources().uverbs.query_port(PORT)?.base;
@@ -83,11 +95,12 @@ impl Context {
     }
 
     /// The entries of the port's GID table that are in use.
+    #[doc(alias("ibv_query_gid", "ibv_query_gid_table"))]
     pub fn gids(&self) -> Result<Vec<GidEntry>> {
         Ok(self.read_gids()?.collect())
     }
 
-    /// The same, one at a time: the whole table is hundreds of files.
+    /// The GIDs that are in use, read one at a time: the whole table is hundreds of files.
     pub(super) fn read_gids(&self) -> Result<impl Iterator<Item = GidEntry>> {
         let table_length = self.resources().uverbs.query_port(PORT)?.base.gid_tbl_len;
         Ok(self.0.sysfs.gids(PORT, table_length))

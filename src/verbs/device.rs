@@ -3,18 +3,27 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::Context;
+use super::context::Context;
 use crate::error::Result;
 use crate::kernel::boundary::Host;
 use crate::kernel::discovery::{SysfsDevice, devices};
 use crate::kernel::linux::Linux;
 
 /// A bnxt_re adapter that has not been opened.
+///
+/// ```
+/// for device in bnxt_re::Device::list()? {
+///     println!("{}: {:?}", device.name(), device.open().map(|context| context.chip()));
+/// }
+/// # Ok::<(), bnxt_re::Error>(())
+/// ```
 #[derive(Clone)]
+#[doc(alias = "ibv_device")]
 pub struct Device(SysfsDevice);
 
 impl Device {
     /// This machine's bnxt_re adapters, in order of name.
+    #[doc(alias = "ibv_get_device_list")]
     pub fn list() -> Result<Vec<Self>> {
         Self::list_on(Arc::new(Linux))
     }
@@ -29,12 +38,14 @@ impl Device {
         Self(device)
     }
 
-    /// Its name, such as `bnxt_re0`.
+    /// The adapter's name, such as `bnxt_re0`.
+    #[doc(alias = "ibv_get_device_name")]
     pub fn name(&self) -> &str {
         &self.0.name
     }
 
-    /// Opens it. This refuses Broadcom's out-of-tree kernel driver.
+    /// Opens the adapter. This refuses Broadcom's out-of-tree kernel driver.
+    #[doc(alias = "ibv_open_device")]
     pub fn open(&self) -> Result<Context> {
         Context::open(self.0.clone())
     }

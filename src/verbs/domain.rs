@@ -3,12 +3,21 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::Context;
+use super::context::Context;
 use crate::error::Result;
 use crate::kernel::object::Object;
 
 /// A set of queues and the memory that they may use. Clones share it.
+///
+/// ```
+/// # let context = bnxt_re_sim::Adapter::new(bnxt_re_sim::Profile::P7).open()?;
+/// let pd = context.alloc_pd()?;
+/// let buffers = pd.buffers(16, 4096)?;
+/// assert_eq!((buffers.len(), buffers[0].capacity()), (16, 4096));
+/// # Ok::<(), bnxt_re::Error>(())
+/// ```
 #[derive(Clone)]
+#[doc(alias("ibv_pd", "pd", "ibv_dealloc_pd"))]
 pub struct ProtectionDomain {
     pub(super) object: Arc<Object>,
     context: Context,
@@ -16,6 +25,7 @@ pub struct ProtectionDomain {
 
 impl Context {
     /// Makes a protection domain.
+    #[doc(alias = "ibv_alloc_pd")]
     pub fn alloc_pd(&self) -> Result<ProtectionDomain> {
         let object = Arc::new(self.resources().alloc_pd()?);
         Ok(ProtectionDomain { object, context: self.clone() })

@@ -5,20 +5,30 @@ use std::net::Ipv6Addr;
 use zerocopy::big_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{QpAttributes, QueuePair, Rc, Route, Transport, Ud};
+use super::attributes::QpAttributes;
+use super::options::Resends;
+use super::queue_pair::QueuePair;
+use super::request::{Rc, Transport, Ud};
+use super::route::Route;
 use crate::abi::access::Access;
 use crate::abi::hardware::MAX_24_BITS;
 use crate::abi::qp_state::{Mtu, QpState, QpType};
 use crate::error::{Error, Result};
-
-/// About 67 ms.
-const TIMEOUT: u8 = 14;
-pub(crate) const RETRIES: u8 = 7;
-/// 0.64 ms, and for ever.
-pub(crate) const RNR_TIMER: u8 = 12;
-pub(crate) const RNR_RETRIES: u8 = 7;
+use crate::kernel::discovery::GidEntry;
 
 /// All that a peer needs to reach a queue pair. Send it by any means.
+///
+/// ```
+/// # use bnxt_re::{Endpoint, QpConfig, Rc};
+/// # let context = bnxt_re_sim::Adapter::new(bnxt_re_sim::Profile::P7).open()?;
+/// # let (pd, cq) = (context.alloc_pd()?, context.create_cq(256)?);
+/// # let (qp, peer) = (pd.create_qp::<Rc>(&QpConfig::new(&cq))?, pd.create_qp::<Rc>(&QpConfig::new(&cq))?);
+/// let local = qp.endpoint()?;
+/// let for_the_peer = local.to_bytes();
+/// # let from_the_peer = peer.endpoint()?.to_bytes();
+/// qp.connect(&local, &Endpoint::from_bytes(&from_the_peer)?)?;
+/// # Ok::<(), bnxt_re::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Endpoint {
@@ -65,7 +75,7 @@ impl Endpoint {
         })
     }
 
-    /// Reads the byte form.
+    /// Reads the byte form that [`to_bytes`](Self::to_bytes) writes.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let bad = |reason: String| Error::invalid("read_endpoint", reason);
         let encoded = Encoded::read_from_bytes(bytes).map_err(|_| {
@@ -91,9 +101,10 @@ impl Endpoint {
 }
 
 impl<K: Transport> QueuePair<K> {
-    /// Moves it from RESET to INIT. A new QP is there already.
+    /// Moves the QP from RESET to INIT. A new QP is there already.
     ///
     /// An RC QP lets its peer do whatever each region allows; a UD QP gets the Q_Key 0.
+    #[doc(alias = "IBV_QPS_INIT")]
     pub fn init(&self) -> Result<()> {
         let init = QpAttributes::new().state(QpState::Init).port();
         let mut access = Access::all();
@@ -101,17 +112,26 @@ impl<K: Transport> QueuePair<K> {
         self.modify(&if K::TYPE == QpType::Rc { init.access(access) } else { init.qkey(0) })
     }
 
-    /// This QP as peers see it, on the [routable GID](crate::Context::routable_gid).
-    /// The PSN is random, and changes at each reset.
+    /// This QP as peers see it, on its [source address](crate::ConnectOptions::source) or else the
+    /// [routable GID](crate::Context::routable_gid). The PSN is random, and changes at each reset.
     pub fn endpoint(&self) -> Result<Endpoint> {
         let context = self.pd().context();
+        let source = match self.options().source_gid() {
+            Some(gid) => self.find_gid("endpoint", gid)?,
+            None => context.routable_gid()?,
+        };
         Ok(Endpoint {
-            gid: context.routable_gid()?.gid,
+            gid: source.gid,
             qp_number: self.number(),
             psn: self.first_psn(),
             mtu: context.port()?.mtu,
-            reads_in_flight: context.limits().reads_in_flight,
+            reads_in_flight: self.options().reads_or(context.limits().reads_in_flight),
         })
+    }
+
+    fn find_gid(&self, verb: &'static str, gid: Ipv6Addr) -> Result<GidEntry> {
+        let entry = self.pd().context().read_gids()?.find(|it| it.roce_v2 && it.gid == gid);
+        entry.ok_or_else(|| Error::invalid(verb, format!("{gid} is no RoCE v2 GID of the port")))
     }
 
     fn first_psn(&self) -> u32 {
@@ -120,34 +140,31 @@ impl<K: Transport> QueuePair<K> {
 }
 
 impl QueuePair<Rc> {
-    /// Moves it from INIT to RTS, connected to `peer`. `local` is the endpoint that the peer got.
+    /// Moves the QP from INIT to RTS, connected to `peer`. `local` is the endpoint that the peer got.
     ///
-    /// It resends 7 times, 67 ms apart, and waits for ever for the peer to post a receive. For
-    /// other settings use [`modify`](Self::modify).
+    /// Unless its [`ConnectOptions`](crate::ConnectOptions) say otherwise, it resends 7 times, 67 ms
+    /// apart, and waits for ever for the peer to post a receive.
+    #[doc(alias("IBV_QPS_RTR", "IBV_QPS_RTS"))]
     pub fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()> {
         if local.qp_number != self.number() {
             let reason = format!("`local` is of QP {}, not {}", local.qp_number, self.number());
             return Err(Error::invalid("connect", reason));
         }
-        let mut gids = self.pd().context().read_gids()?;
-        let source = gids.find(|it| it.roce_v2 && it.gid == local.gid).ok_or_else(|| {
-            Error::invalid("connect", format!("{} is no RoCE v2 GID of the port", local.gid))
-        })?;
+        let (options, source) = (self.options(), self.find_gid("connect", local.gid)?);
         let to_receive = QpAttributes::new()
             .state(QpState::ReadyToReceive)
-            .route(&Route::new(peer.gid, source.index))
+            .route(&options.route_or(Route::new(peer.gid, source.index)))
             .mtu(local.mtu.min(peer.mtu))
             .peer_qp(peer.qp_number)
             .recv_psn(peer.psn)
             .incoming_reads(local.reads_in_flight)
-            .rnr_timer(RNR_TIMER);
-        let to_send = QpAttributes::new()
+            .rnr_timer(options.rnr_timer_or_default());
+        let to_send = options
+            .resends_or(Resends::DEFAULT)
+            .attributes()
             .state(QpState::ReadyToSend)
             .send_psn(local.psn)
-            .outgoing_reads(local.reads_in_flight.min(peer.reads_in_flight))
-            .timeout(TIMEOUT)
-            .retries(RETRIES)
-            .rnr_retries(RNR_RETRIES);
+            .outgoing_reads(local.reads_in_flight.min(peer.reads_in_flight));
         to_send.check(&self.pd().context().limits())?;
         self.modify(&to_receive)?;
         self.modify(&to_send)
@@ -155,7 +172,7 @@ impl QueuePair<Rc> {
 }
 
 impl QueuePair<Ud> {
-    /// Moves it from INIT to RTS, to take datagrams that carry `qkey`.
+    /// Moves the QP from INIT to RTS, to take datagrams that carry `qkey`.
     pub fn activate(&self, qkey: u32) -> Result<()> {
         self.modify(&QpAttributes::new().state(QpState::ReadyToReceive).qkey(qkey))?;
         self.modify(&QpAttributes::new().state(QpState::ReadyToSend).send_psn(self.first_psn()))

@@ -77,6 +77,32 @@ misuses! {
     two_threads_cannot_post_to_one_queue, E0499:
         "let (one, two) = (&mut rc.send, &mut rc.send); send_to_thread((one, two));",
         but "let (one, two) = (&mut rc.send, &mut rc.recv); send_to_thread((one, two));";
+    a_frozen_buffer_cannot_be_written, E0596:
+        "let mut frozen = buffer.freeze(); frozen.fill(0);",
+        but "let mut frozen = buffer.freeze(); frozen.thaw().unwrap().fill(0);";
+    a_frozen_buffer_takes_no_read, E0277:
+        "rc.send.post(Request::read(buffer.freeze(), place));",
+        but "rc.send.post(Request::write(buffer.freeze(), place));";
+    a_frozen_buffer_takes_no_receive, E0308:
+        "rc.recv.post(0, buffer.freeze());",
+        but "rc.recv.post(0, buffer.freeze().thaw().unwrap());";
+    a_slice_cannot_outlive_the_thaw, E0505:
+        "let it = buffer.freeze(); let view = &it[..]; it.thaw(); view.len();",
+        but "let it = buffer.freeze(); let view = &it[..]; view.len(); it.thaw();";
+    a_lent_buffer_yields_no_bytes, E0308:
+        "let _: &[u8] = &buffer.lend().unwrap();",
+        but "let _: &[u8] = &buffer.lend().unwrap().reclaim().unwrap();";
+    a_slice_cannot_outlive_the_lending, E0505:
+        "let view = &buffer[..]; let _lent = buffer.lend(); view.len();",
+        but "let view = &buffer[..]; view.len(); let _lent = buffer.lend();";
+    an_arena_cannot_borrow_its_memory, E0597:
+        "let mut bytes = [0_u8; 8]; pd.create_arena(&mut bytes, Access::empty());",
+        but "let mut bytes = [0_u8; 8]; pd.create_arena(bytes, Access::empty());";
+    an_arena_takes_no_memory_that_is_tied_to_a_thread, E0277:
+        "struct M<T>(T); impl<T> AsMut<[u8]> for M<T> { fn as_mut(&mut self) -> &mut [u8] { &mut [] } }
+        pd.create_arena(M(std::rc::Rc::new(())), Access::empty());",
+        but "struct M<T>(T); impl<T> AsMut<[u8]> for M<T> { fn as_mut(&mut self) -> &mut [u8] { &mut [] } }
+        pd.create_arena(M(std::sync::Arc::new(())), Access::empty());";
     data_cannot_be_made_up, E0277:
         "struct Own; impl Data for Own {}",
         but "struct Own; trait Data {} impl Data for Own {}";

@@ -4,8 +4,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::buffer::Extent;
-use super::{Buffer, Completion, Loan, ProtectionDomain};
+use super::buffer::Buffer;
+use super::completion::Completion;
+use super::domain::ProtectionDomain;
+use super::stage::Loan;
 use crate::abi::qp_state::QpState;
 use crate::cq::retired::Retired;
 use crate::error::{Refused, Result};
@@ -22,6 +24,9 @@ pub struct RecvQueue {
     pub(super) qp: Arc<Qp<Loan>>,
     pub(super) pd: usize,
 }
+
+// SAFETY: through a shared reference the ring is only read.
+unsafe impl Sync for RecvQueue {}
 
 impl RecvQueue {
     /// The number of its QP.
@@ -45,20 +50,27 @@ impl RecvQueue {
         let ring = &mut self.ring;
         // SAFETY: the list is the buffer's, which the queue keeps until the request retires.
         unsafe {
-            let left = buffer.lend_routinely(
+            let left = buffer.offer_routinely(
                 self.pd,
-                Extent::Capacity,
+                Buffer::recv_sge,
                 #[inline(always)]
                 |list, loan| ring.stage_routinely(id, list, loan),
             );
             if let Some(buffer) = left {
-                buffer.lend("post_recv", self.pd, Extent::Capacity, |list, loan| {
+                buffer.offer("post_recv", self.pd, Buffer::recv_sge, |list, loan| {
                     ring.stage(id, list, loan)
                 })?;
             }
         }
         self.ring.commit();
         Ok(())
+    }
+
+    /// Posts a receive with no buffer, for a write with an immediate or a send of no bytes.
+    #[inline(always)]
+    pub fn post_empty(&mut self, id: u64) -> Result<()> {
+        // SAFETY: there is no memory.
+        unsafe { self.post_raw(id, &[]) }
     }
 
     /// Offers memory that the caller manages. The list may be empty.
@@ -117,20 +129,27 @@ impl SharedRecvQueue {
         let (pd, ring) = (self.pd.identity(), &mut *self.srq.ring.lock());
         // SAFETY: the list is the buffer's, which the queue keeps until the request retires.
         unsafe {
-            let left = buffer.lend_routinely(
+            let left = buffer.offer_routinely(
                 pd,
-                Extent::Capacity,
+                Buffer::recv_sge,
                 #[inline(always)]
                 |list, loan| ring.stage_routinely(id, list, loan),
             );
             if let Some(buffer) = left {
-                buffer.lend("post_srq_recv", pd, Extent::Capacity, |list, loan| {
+                buffer.offer("post_srq_recv", pd, Buffer::recv_sge, |list, loan| {
                     ring.stage(id, list, loan)
                 })?;
             }
         }
         ring.commit();
         Ok(())
+    }
+
+    /// Posts a receive with no buffer, for a write with an immediate or a send of no bytes.
+    #[inline(always)]
+    pub fn post_empty(&self, id: u64) -> Result<()> {
+        // SAFETY: there is no memory.
+        unsafe { self.post_raw(id, &[]) }
     }
 
     /// As [`RecvQueue::post_raw`].

@@ -2,29 +2,36 @@
 
 use std::marker::PhantomData;
 
-use super::{AddressHandle, Buffer};
+use super::buffer::{Buffer, FrozenBuffer};
+use super::route::AddressHandle;
 use crate::abi::hardware::wqe_flag;
 use crate::abi::qp_state::QpType;
+use crate::error::Refused;
 use crate::queue::send::Head;
 use crate::wqe::operation::{Operation, Remote};
 use crate::wqe::payload::Sge;
 
 /// Reliable connected: one peer; sends, writes, reads and atomics.
+#[doc(alias = "IBV_QPT_RC")]
 #[derive(Debug)]
 pub enum Rc {}
 
 /// Unreliable datagram: any peer; sends of up to one MTU.
+#[doc(alias = "IBV_QPT_UD")]
 #[derive(Debug)]
 pub enum Ud {}
 
-/// [`Rc`] or [`Ud`].
+/// The type of a queue pair: [`Rc`] or [`Ud`].
+#[doc(alias = "ibv_qp_type")]
 pub trait Transport: sealed::Transport + Send + Sync + 'static {}
 impl Transport for Rc {}
 impl Transport for Ud {}
 
-/// What a safe request sends: a [`Buffer`], or bytes, which are copied into the request inline.
+/// What a safe request sends: a [`Buffer`], a [`FrozenBuffer`], or bytes, which are copied into the
+/// request inline.
 pub trait Data: sealed::Data {}
 impl Data for Buffer {}
+impl Data for FrozenBuffer {}
 impl Data for &[u8] {}
 impl<const N: usize> Data for &[u8; N] {}
 
@@ -53,10 +60,21 @@ pub(super) mod sealed {
     impl Target for Buffer {}
     impl Target for &[Sge] {}
 
-    pub use crate::verbs::send::Stage as Data;
+    pub use crate::verbs::stage::Stage as Data;
 }
 
-/// A request for the send queue of a `K` QP, with data `D`. It starts out signalled, with id 0.
+/// A work request for the send queue of a `K` QP, with data `D`. It starts out signalled, with id 0.
+///
+/// ```
+/// # use bnxt_re::{Remote, Request};
+/// # let pd = bnxt_re_sim::Adapter::new(bnxt_re_sim::Profile::P7).open()?.alloc_pd()?;
+/// let place = Remote { address: 0x1000, rkey: 7 };
+/// let fetch = Request::read(pd.buffer(512)?, place).id(1);
+/// let notice = Request::send(b"I have read it").fenced().unsignaled();
+/// assert_eq!(fetch.into_data().len(), 512);
+/// # Ok::<(), bnxt_re::Error>(())
+/// ```
+#[doc(alias("ibv_send_wr", "wr"))]
 #[must_use = "a request does nothing until it is posted"]
 pub struct Request<K, D> {
     pub(super) head: Head,
@@ -70,6 +88,12 @@ impl<K, D> std::fmt::Debug for Request<K, D> {
     }
 }
 
+impl<K, D: Clone> Clone for Request<K, D> {
+    fn clone(&self) -> Self {
+        Self { head: self.head, data: self.data.clone(), transport: PhantomData }
+    }
+}
+
 impl<K, D> Request<K, D> {
     #[inline(always)]
     fn new(operation: Operation, data: D) -> Self {
@@ -80,7 +104,24 @@ impl<K, D> Request<K, D> {
         }
     }
 
-    /// Sets the id that its completion will have.
+    /// Gives the request to `post`, and puts it together again if that refuses its data.
+    #[inline(always)]
+    pub(super) fn keep_if_refused(
+        self,
+        post: impl FnOnce(Self) -> Result<(), Refused<D>>,
+    ) -> Result<(), Refused<Self>> {
+        let head = self.head;
+        post(self)
+            .map_err(|refused| refused.map(|data| Self { head, data, transport: PhantomData }))
+    }
+
+    /// Gives up a request that was not posted, and returns its data.
+    pub fn into_data(self) -> D {
+        self.data
+    }
+
+    /// Sets the id that the request's completion will have.
+    #[doc(alias = "wr_id")]
     #[inline(always)]
     pub fn id(mut self, id: u64) -> Self {
         self.head.id = id;
@@ -89,6 +130,7 @@ impl<K, D> Request<K, D> {
 
     /// Spares the adapter a CQE. The request retires with the next that has one.
     #[inline(always)]
+    #[doc(alias = "IBV_SEND_SIGNALED")]
     pub fn unsignaled(mut self) -> Self {
         self.head.flags &= !wqe_flag::SIGNAL;
         self
@@ -96,6 +138,7 @@ impl<K, D> Request<K, D> {
 
     /// Wakes a receiver whose CQ is armed for solicited completions.
     #[inline(always)]
+    #[doc(alias = "IBV_SEND_SOLICITED")]
     pub fn solicited(mut self) -> Self {
         self.head.flags |= wqe_flag::SOLICITED;
         self
@@ -105,12 +148,14 @@ impl<K, D> Request<K, D> {
 impl<D> Request<Rc, D> {
     /// Sends `data` to the peer's next receive.
     #[inline(always)]
+    #[doc(alias("IBV_WR_SEND", "ibv_wr_send"))]
     pub fn send(data: D) -> Self {
         Self::new(Operation::send(), data)
     }
 
-    /// A send that carries a number too.
+    /// Sends `data`, and a number that the peer finds in its completion.
     #[inline(always)]
+    #[doc(alias("IBV_WR_SEND_WITH_IMM", "ibv_wr_send_imm"))]
     pub fn send_with_immediate(data: D, immediate: u32) -> Self {
         Self::new(Operation::send_with_immediate(immediate), data)
     }
@@ -121,24 +166,29 @@ impl<D> Request<Rc, D> {
     /// registration. On hardware an ordinary region's key cannot be invalidated, and fails the
     /// peer's QP. The software adapter accepts one.
     #[inline(always)]
+    #[doc(alias("IBV_WR_SEND_WITH_INV", "ibv_wr_send_inv"))]
     pub fn send_with_invalidate(data: D, rkey: u32) -> Self {
         Self::new(Operation::send_with_invalidate(rkey), data)
     }
 
     /// Writes `data` to the peer's memory.
     #[inline(always)]
+    #[doc(alias("IBV_WR_RDMA_WRITE", "ibv_wr_rdma_write"))]
     pub fn write(data: D, to: Remote) -> Self {
         Self::new(Operation::write(to), data)
     }
 
-    /// A write that also completes one of the peer's receives, with a number.
+    /// Writes `data` to the peer's memory, and then completes one of its receives with a number.
+    /// That receive may be [empty](crate::RecvQueue::post_empty).
     #[inline(always)]
+    #[doc(alias("IBV_WR_RDMA_WRITE_WITH_IMM", "ibv_wr_rdma_write_imm"))]
     pub fn write_with_immediate(data: D, to: Remote, immediate: u32) -> Self {
         Self::new(Operation::write_with_immediate(to, immediate), data)
     }
 
     /// Holds the request back until earlier reads and atomics are done.
     #[inline(always)]
+    #[doc(alias = "IBV_SEND_FENCE")]
     pub fn fenced(mut self) -> Self {
         self.head.flags |= wqe_flag::FENCE;
         self
@@ -148,18 +198,21 @@ impl<D> Request<Rc, D> {
 impl<D: Target> Request<Rc, D> {
     /// Fills `into` from the peer's memory.
     #[inline(always)]
+    #[doc(alias("IBV_WR_RDMA_READ", "ibv_wr_rdma_read"))]
     pub fn read(into: D, from: Remote) -> Self {
         Self::new(Operation::read(from), into)
     }
 
     /// Sets the peer's word to `swap` if it is `compare`. The first 8 bytes of `old` get what it was.
     #[inline(always)]
+    #[doc(alias("IBV_WR_ATOMIC_CMP_AND_SWP", "ibv_wr_atomic_cmp_swp"))]
     pub fn compare_swap(old: D, word: Remote, compare: u64, swap: u64) -> Self {
         Self::new(Operation::compare_swap(word, compare, swap), old)
     }
 
     /// Adds to the peer's word. The first 8 bytes of `old` get what it was.
     #[inline(always)]
+    #[doc(alias("IBV_WR_ATOMIC_FETCH_AND_ADD", "ibv_wr_atomic_fetch_add"))]
     pub fn fetch_add(old: D, word: Remote, addend: u64) -> Self {
         Self::new(Operation::fetch_add(word, addend), old)
     }
@@ -170,11 +223,12 @@ impl<D> Request<Ud, D> {
     ///
     /// The address handle must be of the sending QP's domain, and live until the send completes.
     #[inline(always)]
+    #[doc(alias = "ibv_wr_set_ud_addr")]
     pub fn datagram(data: D, to: &AddressHandle, qp_number: u32, qkey: u32) -> Self {
         Self::new(Operation::send().addressed(to.id, qp_number, qkey), data)
     }
 
-    /// A datagram that carries a number too.
+    /// Sends a [datagram](Self::datagram), and a number that the peer finds in its completion.
     #[inline(always)]
     pub fn datagram_with_immediate(
         data: D,

@@ -2,7 +2,8 @@
 
 use std::net::Ipv6Addr;
 
-use super::{Context, ProtectionDomain};
+use super::context::Context;
+use super::domain::ProtectionDomain;
 use crate::abi::hardware::MAX_20_BITS;
 use crate::abi::uverbs::{AhAttr, QpDest};
 use crate::error::{Error, Result, within};
@@ -12,6 +13,7 @@ use crate::resource::context::PORT;
 /// The addresses and IP header fields of packets to one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("ibv_ah_attr", "ibv_global_route"))]
 pub struct Route {
     /// The peer's GID.
     pub destination: Ipv6Addr,
@@ -88,6 +90,18 @@ impl Context {
 }
 
 /// A route that the adapter has learnt, for datagrams. Keep it until their sends have completed.
+///
+/// ```
+/// # use bnxt_re::Request;
+/// # let context = bnxt_re_sim::Adapter::new(bnxt_re_sim::Profile::P7).open()?;
+/// # let (pd, gid, qp_number, qkey) = (context.alloc_pd()?, context.routable_gid()?.gid, 5, 7);
+/// let mut route = context.route_to(gid)?;
+/// route.traffic_class = 104;
+/// let handle = pd.create_ah(&route)?;
+/// let request = Request::datagram(b"hello", &handle, qp_number, qkey);
+/// # Ok::<(), bnxt_re::Error>(())
+/// ```
+#[doc(alias("ibv_ah", "ah", "ibv_destroy_ah"))]
 pub struct AddressHandle {
     pub(super) id: u32,
     _object: Object,
@@ -95,7 +109,8 @@ pub struct AddressHandle {
 }
 
 impl ProtectionDomain {
-    /// Makes an address handle.
+    /// Makes an address handle, for datagrams that take `route`.
+    #[doc(alias = "ibv_create_ah")]
     pub fn create_ah(&self, route: &Route) -> Result<AddressHandle> {
         route.check("create_ah")?;
         let attr = AhAttr::from(route.to_kernel());

@@ -4,13 +4,16 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::buffer::Extent;
-use super::{Buffer, Data, Loan, ProtectionDomain, Request};
+use super::buffer::Buffer;
+use super::domain::ProtectionDomain;
+use super::options::ConnectOptions;
+use super::request::{Data, Request};
+use super::stage::Loan;
 use crate::abi::qp_state::QpState;
 use crate::error::{Refused, Result};
-use crate::queue::send::{Head, Mark, SendRing};
+use crate::queue::send::{Mark, SendRing};
 use crate::resource::qp_control::{Qp, move_to};
-use crate::wqe::payload::{Inline, Sge};
+use crate::wqe::payload::Sge;
 
 /// The sending half of a queue pair. It has one owner, so posting takes no lock.
 pub struct SendQueue<K> {
@@ -19,8 +22,12 @@ pub struct SendQueue<K> {
     pub(super) pd: ProtectionDomain,
     /// Makes this QP's first PSNs hard to guess.
     pub(super) psn_seed: u32,
+    pub(super) options: ConnectOptions,
     pub(super) transport: PhantomData<K>,
 }
+
+// SAFETY: through a shared reference the ring is only read.
+unsafe impl<K: Sync> Sync for SendQueue<K> {}
 
 impl<K> SendQueue<K> {
     /// The number of its QP.
@@ -51,6 +58,24 @@ impl<K> SendQueue<K> {
             self.ring.commit_by_doorbell()
         }
         Ok(())
+    }
+
+    /// Posts a request as [`post`](Self::post) does, but a refusal holds the whole request, which can
+    /// be posted again when there is room.
+    #[inline(always)]
+    pub fn try_post<D: Data>(
+        &mut self,
+        request: Request<K, D>,
+    ) -> Result<(), Refused<Request<K, D>>> {
+        request.keep_if_refused(|request| self.post(request))
+    }
+
+    /// Posts a request of inline bytes as [`post`](Self::post) does, but the error does not borrow
+    /// them, so `?` turns it into any boxed error.
+    #[inline(always)]
+    #[doc(alias = "IBV_SEND_INLINE")]
+    pub fn post_inline(&mut self, request: Request<K, impl Data + Copy>) -> Result<()> {
+        Ok(self.post(request)?)
     }
 
     /// Posts a request on memory that the caller manages.
@@ -90,6 +115,21 @@ impl<K> Batch<'_, K> {
         request.data.stage(request.head, &mut self.queue.ring, self.queue.pd.identity())
     }
 
+    /// Adds a request. A refusal holds the whole request, as that of [`SendQueue::try_post`] does.
+    #[inline(always)]
+    pub fn try_add<D: Data>(
+        &mut self,
+        request: Request<K, D>,
+    ) -> Result<(), Refused<Request<K, D>>> {
+        request.keep_if_refused(|request| self.add(request))
+    }
+
+    /// Adds a request of inline bytes. The error does not borrow them, so `?` can box it.
+    #[inline(always)]
+    pub fn add_inline(&mut self, request: Request<K, impl Data + Copy>) -> Result<()> {
+        Ok(self.add(request)?)
+    }
+
     /// Adds a request on memory that the caller manages.
     ///
     /// # Safety
@@ -109,61 +149,16 @@ impl<K> Batch<'_, K> {
         std::mem::forget(self);
     }
 
-    /// Takes the requests back, and returns their buffers in order.
+    /// Takes the requests back, and returns their buffers in order. Frozen ones are dropped.
     pub fn abort(self) -> Vec<Buffer> {
-        self.queue.ring.roll_back(&self.start).into_iter().flatten().collect()
+        let buffers = self.queue.ring.roll_back(&self.start).into_iter().flatten();
+        buffers.filter(|buffer| !buffer.is_frozen()).collect()
     }
 }
 
 impl<K> Drop for Batch<'_, K> {
     fn drop(&mut self) {
         self.queue.ring.roll_back(&self.start);
-    }
-}
-
-/// How each kind of [`Data`] gets into the ring.
-pub trait Stage: Sized {
-    #[doc(hidden)]
-    const INLINE: bool = true;
-
-    #[doc(hidden)]
-    fn stage(self, head: Head, ring: &mut SendRing<Loan>, pd: usize) -> Result<(), Refused<Self>>;
-}
-
-impl Stage for Buffer {
-    const INLINE: bool = false;
-
-    #[inline(always)]
-    fn stage(self, head: Head, ring: &mut SendRing<Loan>, pd: usize) -> Result<(), Refused<Self>> {
-        // SAFETY: the list is the buffer's, which the queue keeps until the request retires.
-        unsafe {
-            let left = self.lend_routinely(
-                pd,
-                Extent::Length,
-                #[inline(always)]
-                |list, loan| ring.stage_routinely(head, list, loan),
-            );
-            let Some(buffer) = left else { return Ok(()) };
-            let head = head.copy();
-            buffer.lend("post_send", pd, Extent::Length, move |list, loan| {
-                ring.stage(head, list, loan)
-            })
-        }
-    }
-}
-
-impl Stage for &[u8] {
-    #[inline(always)]
-    fn stage(self, head: Head, ring: &mut SendRing<Loan>, _: usize) -> Result<(), Refused<Self>> {
-        // SAFETY: a slice is readable.
-        unsafe { ring.stage(head, &Inline(&[self]), None) }.map_err(|refused| refused.with(self))
-    }
-}
-
-impl<const N: usize> Stage for &[u8; N] {
-    #[inline(always)]
-    fn stage(self, head: Head, ring: &mut SendRing<Loan>, pd: usize) -> Result<(), Refused<Self>> {
-        self.as_slice().stage(head, ring, pd).map_err(|refused| refused.with(self))
     }
 }
 

@@ -4,6 +4,7 @@
 mod support;
 
 mod batches;
+mod buffers;
 mod completions;
 mod datagrams;
 mod driver_faults;
@@ -15,9 +16,11 @@ mod lifecycle;
 mod memory;
 mod operations;
 mod receives;
+mod refusals;
 mod resize;
 mod sends;
 mod shadow;
+mod shared_memory;
 mod sizes;
 mod soak;
 mod soundness;

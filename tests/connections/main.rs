@@ -3,6 +3,7 @@
 #[cfg(feature = "tokio")]
 mod awaiting;
 mod blocking;
+mod options;
 
 use std::net::SocketAddr;
 use std::time::Duration;

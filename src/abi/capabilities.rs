@@ -84,6 +84,10 @@ pub struct Capabilities {
     pub msn_table: bool,
     /// Send WQEs that stay unused, or else the NIC may complete out of order.
     pub reserved_wqes: u32,
+    /// The kernel works a variable send ring's slots out from the caps, and is not told them.
+    pub kernel_counts_slots: bool,
+    /// Where the kernel cuts a receive ring off, if not just above `max_qp_wr`.
+    pub max_recv_entries: Option<u32>,
     pub rate_limit: bool,
     pub max_cq_depth: u32,
 }

@@ -1,13 +1,11 @@
 //! The control structs of the kernel's own bnxt_re driver, from `<rdma/bnxt_re-abi.h>`.
 //!
 //! Each follows the shared part of a command or reply. Broadcom's out-of-tree driver has the same
-//! rings but other structs here.
+//! rings but other structs, in [`vendor`](super::vendor).
 
 use super::ioctl::{DRIVER_NAMESPACE as FIRST, Method};
 
 pub const ABI_VERSION: u32 = 1;
-/// The ABI versions of Broadcom's out-of-tree driver.
-pub const OUT_OF_TREE_ABI_VERSIONS: std::ops::RangeInclusive<u32> = 6..=8;
 
 /// Bits of [`ContextRequest::comp_mask`].
 pub mod wants {
@@ -24,6 +22,8 @@ pub mod offers {
     pub const EXACT_DEPTHS: u64 = 0x10;
     pub const MSN_TABLE: u64 = 0x40;
     pub const RATE_LIMIT: u64 = 0x80;
+    /// The driver is Broadcom's, of release 238 or later, whose structs start as Linux's do.
+    pub const BROADCOM: u64 = 1 << 63;
 }
 
 /// Values of [`ContextReply::mode`].

@@ -13,3 +13,4 @@ pub mod outcome;
 pub mod qp_state;
 pub mod rdma_cm;
 pub mod uverbs;
+pub mod vendor;

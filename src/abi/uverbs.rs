@@ -3,6 +3,8 @@
 //! A plain command that has a reply starts with `response`, the address to store it at.
 
 pub const ABI_VERSION: u32 = 6;
+/// The adapter's only port.
+pub const PORT: u8 = 1;
 
 /// Command numbers.
 pub mod command {

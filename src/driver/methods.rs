@@ -58,7 +58,7 @@ pub fn toggle_page(
     // SAFETY: the inputs hold no address.
     let handle = unsafe { uverbs.call(verb, call) }?;
     let handle = Object::of_driver(uverbs.clone(), RELEASE, handle);
-    Ok(TogglePage::new(uverbs.map_page(verb, page, false)?, offset as usize, Some(handle)))
+    Ok(TogglePage::new(uverbs.map_page(verb, page, false)?, offset as usize, handle))
 }
 
 pub fn query_extensions(uverbs: &Uverbs) -> Result<Extensions> {

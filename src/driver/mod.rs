@@ -7,12 +7,14 @@
 
 pub mod methods;
 mod upstream;
+mod vendor;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use crate::abi;
 use crate::abi::capabilities::Capabilities;
-use crate::abi::driver::{self, ResizeCqRequest};
+use crate::abi::driver::ResizeCqRequest;
 use crate::abi::hardware::Cqe;
 use crate::abi::qp_state::QpState;
 use crate::abi::uverbs::{AhAttr, CreateCq, CreateQp, CreateSrq, ExModifyQp};
@@ -119,19 +121,20 @@ pub struct Extensions {
 /// Opens a context under the driver whose `abi_version` is `abi`.
 pub fn open(uverbs: &Arc<Uverbs>, abi: u32) -> Result<Opened> {
     check_abi(abi)?;
-    upstream::open(uverbs)
+    match abi {
+        abi::driver::ABI_VERSION => upstream::open(uverbs),
+        _ => vendor::open(uverbs, abi),
+    }
 }
 
 /// Refuses an `abi_version` that no driver here has.
-pub fn check_abi(version: u32) -> Result<()> {
-    let reason = match version {
-        driver::ABI_VERSION => return Ok(()),
-        _ if driver::OUT_OF_TREE_ABI_VERSIONS.contains(&version) => format!(
-            "kernel ABI {version} is that of Broadcom's out-of-tree bnxt_re driver, which needs \
-             Broadcom's libbnxt_re; this provider serves the kernel's own driver (ABI 1)"
-        ),
-        _ => format!("kernel ABI {version} is unknown; this provider serves ABI 1"),
-    };
+pub fn check_abi(abi: u32) -> Result<()> {
+    if abi == abi::driver::ABI_VERSION || abi::vendor::ABI_VERSIONS.contains(&abi) {
+        return Ok(());
+    }
+    let reason = format!(
+        "kernel ABI {abi} is unknown; this provider serves Linux's driver (ABI 1) and Broadcom's (6 to 8)"
+    );
     Err(Error::unsupported("open_device", reason))
 }
 

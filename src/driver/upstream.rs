@@ -1,4 +1,7 @@
 //! Linux's own bnxt_re driver: ABI 1.
+//!
+//! Broadcom's reports that ABI too from release 238. Only its library's source is known, so under
+//! it we keep to what is right whichever driver's rules it follows.
 
 use std::mem::offset_of;
 use std::sync::Arc;
@@ -44,7 +47,8 @@ pub fn open(uverbs: &Arc<Uverbs>) -> Result<Opened> {
         uverbs: uverbs.clone(),
         shared_page,
         pacing: pacing.transpose()?.map(Arc::new),
-        push: reply.comp_mask & offers::PUSH != 0 && capabilities.chip != Chip::P4,
+        push: reply.comp_mask & (offers::PUSH | offers::BROADCOM) == offers::PUSH
+            && capabilities.chip != Chip::P4,
     };
     Ok(Opened { driver: Arc::new(driver), capabilities, async_events, completion_vectors })
 }
@@ -54,17 +58,23 @@ fn negotiate(reply: &ContextReply) -> Result<Capabilities> {
     let has = |bit| reply.comp_mask & bit != 0;
     let chip =
         if has(offers::CHIP_ID) { Chip::from_number(reply.chip_id0 as u16)? } else { Chip::P4 };
-    let wqe_mode =
-        WqeMode::from_number(if has(offers::WQE_MODE) { reply.mode } else { MODE_STATIC })?;
+    let wqe_mode = WqeMode::from_number(if has(offers::WQE_MODE | offers::BROADCOM) {
+        reply.mode
+    } else {
+        MODE_STATIC
+    })?;
     check_cqe_size(reply.cqe_size)?;
     Ok(Capabilities {
         chip,
         wqe_mode,
         exact_depths: has(offers::EXACT_DEPTHS),
         // Linux 6.8 to 6.10 give P7 static WQEs and an MSN table, and have no bit for it.
-        msn_table: has(offers::MSN_TABLE) || (chip, wqe_mode) == (Chip::P7, WqeMode::Static),
+        msn_table: has(offers::MSN_TABLE)
+            || (chip, wqe_mode) == (Chip::P7, WqeMode::Static) && !has(offers::BROADCOM),
         reserved_wqes: Capabilities::RESERVED_WQES,
-        rate_limit: has(offers::RATE_LIMIT),
+        kernel_counts_slots: has(offers::BROADCOM),
+        max_recv_entries: None,
+        rate_limit: has(offers::RATE_LIMIT) && !has(offers::BROADCOM),
         max_cq_depth: reply.max_cq_depth,
     })
 }
@@ -167,6 +177,13 @@ mod tests {
             [has_one(0x1760, 0), has_one(0x1760, 1), has_one(0x1750, 0)],
             [true, false, false]
         );
+    }
+
+    #[test]
+    fn release_238_has_no_rate_limit_bit_and_may_count_slots_itself() {
+        let found = negotiate(&reply(1 << 63 | 0x81, 0x1760, 1)).unwrap();
+        assert!(found.kernel_counts_slots && !found.rate_limit);
+        assert_eq!((found.wqe_mode, found.reserved_wqes), (WqeMode::Variable, 128));
     }
 
     #[test]

@@ -3,13 +3,8 @@
 
 use memmap2::MmapRaw;
 
-use super::linux::page_size;
-use super::object::Object;
-use super::uverbs::Uverbs;
-use crate::error::{Error, Result};
-
 /// One mapped page of the kernel or the device.
-pub struct Page(MmapRaw);
+pub struct Page(pub(super) MmapRaw);
 
 impl Page {
     /// The address of the `T` at `offset`, taken modulo the page size and aligned down.
@@ -29,22 +24,16 @@ impl Page {
 pub struct TogglePage {
     page: Page,
     offset: usize,
-    _handle: Option<Object>,
+    _handle: Box<dyn Send + Sync>,
 }
 
 impl TogglePage {
     /// `handle` is the kernel's object for the page, where there is one to release.
-    pub fn new(page: Page, offset: usize, handle: Option<Object>) -> Self {
-        Self { page, offset, _handle: handle }
+    pub fn new(page: Page, offset: usize, handle: impl Send + Sync + 'static) -> Self {
+        Self { page, offset, _handle: Box::new(handle) }
     }
 
     pub fn toggle(&self) -> u32 {
         self.page.read(self.offset)
-    }
-}
-
-impl Uverbs {
-    pub fn map_page(&self, verb: &'static str, offset: u64, writable: bool) -> Result<Page> {
-        self.file().map(offset, page_size(), writable).map(Page).map_err(Error::kernel(verb))
     }
 }

@@ -7,6 +7,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::boundary::DeviceFile;
 use super::call::Call;
+use super::linux::page_size;
+use super::pages::Page;
 use crate::abi::ioctl::invoke_write;
 use crate::abi::uverbs::{CommandHeader, ExtendedHeader, command};
 use crate::error::{Error, Result};
@@ -39,6 +41,10 @@ impl Uverbs {
 
     pub fn file(&self) -> &dyn DeviceFile {
         &*self.file
+    }
+
+    pub fn map_page(&self, verb: &'static str, offset: u64, writable: bool) -> Result<Page> {
+        self.file.map(offset, page_size(), writable).map(Page).map_err(Error::kernel(verb))
     }
 
     /// # Safety

@@ -1,5 +1,6 @@
 //! Ring sizes. The kernel works most of them out again for itself, so these follow its arithmetic.
 
+use super::memory::Pages;
 use crate::abi::capabilities::{Capabilities, Chip, WqeMode};
 use crate::abi::hardware::{HEADER_SLOTS, MAX_SGES, SLOT_BYTES, STATIC_SLOTS};
 use crate::abi::qp_state::QpType;
@@ -105,7 +106,7 @@ impl Sizer {
             WqeMode::Variable => MAX_SGES as u32,
         });
         let queue_depth = device.max_qp_wr.min(match capabilities.wqe_mode {
-            WqeMode::Static => MAX_RING_ENTRIES - capabilities.reserved_wqes - 1,
+            WqeMode::Static => MAX_RING_ENTRIES - capabilities.reserved_wqes - 2,
             WqeMode::Variable => (MAX_VARIABLE_SLOTS - 1) / (HEADER_SLOTS + 1),
         });
         let reads_in_flight = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom);
@@ -139,6 +140,21 @@ impl Sizer {
         self.round(depth + spare).min(max_depth.saturating_add(spare))
     }
 
+    /// How many WQEs of this many slots a variable ring can be asked to hold.
+    fn deepest(&self, wqe_slots: u32) -> u32 {
+        let Capabilities { kernel_counts_slots, exact_depths, reserved_wqes, .. } =
+            self.capabilities;
+        let (fit, spare) = (MAX_VARIABLE_SLOTS / wqe_slots, reserved_wqes + 1);
+        if !kernel_counts_slots {
+            // Linux asks for no reserve here, so the largest queues go without.
+            (MAX_VARIABLE_SLOTS - 1) / wqe_slots
+        } else if exact_depths || self.kernel_max_wr <= fit - spare {
+            fit - spare
+        } else {
+            (1 << fit.ilog2()) - spare
+        }
+    }
+
     pub fn send(&self, qp_type: QpType, wanted: &QpCapacity) -> Result<SendSize> {
         const VERB: &str = "create_qp";
         let Self { capabilities, limits, .. } = self;
@@ -154,12 +170,14 @@ impl Sizer {
                 let entries = self.entries(send_depth, spare, self.kernel_max_wr);
                 (entries, entries * STATIC_SLOTS, entries - spare)
             }
-            // The kernel asks for no reserve here, so the largest queues go without.
             WqeMode::Variable => {
                 let largest = HEADER_SLOTS + sges.max(inline_bytes.div_ceil(SLOT_BYTES));
-                let most = (MAX_VARIABLE_SLOTS - 1) / largest;
+                let most = self.deepest(largest);
                 within(VERB, "max_send_wr at this WQE size", send_depth, 0..=most)?;
-                let wqes = self.round(send_depth + spare);
+                let wqes = match capabilities.kernel_counts_slots {
+                    true => self.entries(send_depth, spare, self.kernel_max_wr),
+                    false => self.round(send_depth + spare),
+                };
                 let slots = (wqes * largest).next_multiple_of(SLOT_STEP).min(MAX_VARIABLE_SLOTS);
                 (slots, slots, send_depth.max((slots / largest).min(wqes) - spare))
             }
@@ -180,7 +198,8 @@ impl Sizer {
             entries,
             slots,
             table,
-            bytes: (slots * SLOT_BYTES + table_bytes) as usize,
+            // Broadcom's driver pins the ring in whole pages, and then the table.
+            bytes: Pages::round_up((slots * SLOT_BYTES) as usize) + table_bytes as usize,
             depth: depth.min(limits.queue_depth),
             sges,
             inline_bytes,
@@ -192,7 +211,10 @@ impl Sizer {
         within("create_qp", "max_recv_sge", wanted.recv_sges, 0..=self.limits.sges)?;
         // Even an empty receive has one SGE.
         let sges = wanted.recv_sges.max(1);
-        let entries = self.entries(wanted.recv_depth, 1, self.kernel_max_wr);
+        let max_depth = self.capabilities.max_recv_entries.map(|most| most.saturating_sub(1));
+        let max_depth = max_depth.unwrap_or(self.kernel_max_wr);
+        within("create_qp", "max_recv_wr", wanted.recv_depth, 0..=max_depth)?;
+        let entries = self.entries(wanted.recv_depth, 1, max_depth);
         let (entry_slots, pinned_slots) = match self.capabilities.wqe_mode {
             WqeMode::Static => (STATIC_SLOTS, STATIC_SLOTS.max(HEADER_SLOTS + self.kernel_max_sge)),
             WqeMode::Variable => (HEADER_SLOTS + sges, HEADER_SLOTS + sges),
@@ -229,23 +251,4 @@ impl Sizer {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_srq_maps_all_that_the_kernel_pins_for_firmware_with_more_sges() {
-        let capabilities = Capabilities {
-            chip: Chip::P4,
-            wqe_mode: WqeMode::Static,
-            exact_depths: false,
-            msn_table: false,
-            reserved_wqes: 128,
-            rate_limit: false,
-            max_cq_depth: 1,
-        };
-        let device = QueryDeviceReply { max_srq_wr: 1000, max_srq_sge: 13, ..Default::default() };
-        let sizer = Sizer::new(capabilities, &device);
-        let size = sizer.shared_recv(255, 6).unwrap();
-        assert_eq!((size.entries, size.entry_slots, size.bytes), (256, 8, 256 * 240));
-    }
-}
+mod tests;

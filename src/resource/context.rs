@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use parking_lot::Mutex;
 
 use crate::abi::ioctl::DRIVER_BNXT_RE;
+pub use crate::abi::uverbs::PORT;
 use crate::abi::uverbs::{AhAttr, QueryDeviceReply};
 use crate::driver::{self, Doorbells, Driver, Opened};
 use crate::error::{Error, Result};
@@ -14,9 +15,6 @@ use crate::kernel::boundary::DeviceFile;
 use crate::kernel::object::Object;
 use crate::kernel::uverbs::Uverbs;
 use crate::queue::size::Sizer;
-
-/// The adapter's only port.
-pub const PORT: u8 = 1;
 
 pub struct Context {
     pub uverbs: Arc<Uverbs>,

@@ -44,7 +44,7 @@ impl Device {
         &self.0.name
     }
 
-    /// Opens the adapter. This refuses Broadcom's out-of-tree kernel driver.
+    /// Opens the adapter. This refuses a chip or a kernel driver that it does not know.
     #[doc(alias = "ibv_open_device")]
     pub fn open(&self) -> Result<Context> {
         Context::open(self.0.clone())

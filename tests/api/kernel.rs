@@ -26,13 +26,12 @@ fn each_profile_is_recognised() {
 }
 
 #[test]
-fn an_out_of_tree_driver_is_refused_by_name() {
+fn an_unknown_kernel_abi_is_refused_by_its_number() {
     let adapter = Adapter::new(Profile::P7);
-    for (version, fault) in [(6, "libbnxt_re"), (7, "out-of-tree"), (8, "Broadcom"), (2, "unknown")]
-    {
+    for version in [0, 2, 5, 9] {
         adapter.controls().set_driver_abi(version);
         assert_eq!(
-            refused(adapter.open(), &[&format!("ABI {version}"), fault]).errno(),
+            refused(adapter.open(), &[&format!("ABI {version} is unknown")]).errno(),
             libc::EOPNOTSUPP
         );
     }

@@ -8,6 +8,7 @@ use bnxt_re::abi::driver::ABI_VERSION;
 use bnxt_re::abi::ioctl::DRIVER_BNXT_RE;
 use bnxt_re::abi::libibverbs::DECLINING;
 use bnxt_re::abi::uverbs::event;
+use bnxt_re::abi::vendor;
 use bnxt_re::driver::check_abi;
 use bnxt_re::kernel::discovery::SysfsDevice;
 use bnxt_re::kernel::linux::{Linux, Node};
@@ -57,7 +58,7 @@ fn register(library: &Libibverbs) {
     let ops = Box::leak(Box::new(verbs_device_ops {
         name: c"bnxt_re_rs".as_ptr(),
         match_min_abi_version: ABI_VERSION,
-        match_max_abi_version: ABI_VERSION,
+        match_max_abi_version: *vendor::ABI_VERSIONS.end(),
         match_table: table.as_ptr(),
         static_providers: 0,
         match_device: function!(match_device),

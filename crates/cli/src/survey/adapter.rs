@@ -3,7 +3,6 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use bnxt_re::abi::driver::OUT_OF_TREE_ABI_VERSIONS;
 use bnxt_re::driver::check_abi;
 use bnxt_re::kernel::discovery::SysfsDevice;
 use bnxt_re::{Context, Device, Error, GidEntry};
@@ -127,12 +126,6 @@ impl Adapter {
     fn why_not_open(&self, error: &Error) -> Finding {
         let (node, abi) = (&self.node, self.kernel_abi);
         match error.errno() {
-            _ if OUT_OF_TREE_ABI_VERSIONS.contains(&abi) => Finding::error(
-                "out-of-tree-driver",
-                format!("kernel ABI {abi} is that of Broadcom's out-of-tree driver"),
-                "use Broadcom's libbnxt_re with it, or go back to the kernel's own bnxt_en and \
-                 bnxt_re; `modinfo -n bnxt_re` shows which is installed",
-            ),
             _ if check_abi(abi).is_err() => Finding::error(
                 "unknown-kernel-abi",
                 error,

@@ -69,8 +69,6 @@ fn each_fault_of_the_adapter_is_named_once_with_its_remedy() {
         ("refuse_open=2", 1, "error no-device-node", "--device /dev/infiniband"),
         ("refuse_open=13", 1, "error no-permission", "chmod a+rw /dev/infiniband/uverbs0"),
         ("refuse_open=5", 1, "error kernel-error", "dmesg"),
-        ("driver_abi=6", 1, "error out-of-tree-driver", "Broadcom's libbnxt_re"),
-        ("driver_abi=8", 1, "error out-of-tree-driver", "Broadcom's libbnxt_re"),
         ("driver_abi=2", 1, "error unknown-kernel-abi", "newer bnxt-re"),
         ("port_up=0", 1, "error port-down", "ip link set"),
         ("link_local_gid", 0, "warning link-local-gid", "ip address add"),
@@ -103,7 +101,7 @@ fn stock_from_before_p7_is_warned_of() {
 fn the_provider_is_known_even_if_the_device_cannot_be_opened() {
     let provider = |controls| doctor_with(controls).1["adapters"][0]["provider"].take();
     assert_eq!(provider("refuse_open=13")["kind"], "rust");
-    assert_eq!(provider("driver_abi=6"), Value::Null);
+    assert_eq!(provider("driver_abi=2"), Value::Null);
 }
 
 #[test]

@@ -3,13 +3,16 @@
 use bnxt_re_harness::{Running, Sandbox, Setup};
 
 #[test]
-fn the_out_of_tree_drivers_abi_is_declined_in_words() {
+fn an_unknown_kernel_abi_is_declined_in_words() {
     let sandbox = Sandbox::new();
-    for abi in ["6", "7", "8"] {
+    for abi in ["2", "5", "9"] {
         let mut command = sandbox.command(Setup::DEFAULT, "ibv_devinfo");
         let outcome =
             Running::start(command.env("BNXT_RE_TEST_CONTROLS", format!("driver_abi={abi}")))
                 .finish();
-        assert!(!outcome.status.success() && outcome.output.contains("out-of-tree"), "{outcome}");
+        assert!(
+            !outcome.status.success() && outcome.output.contains(&format!("ABI {abi} is unknown")),
+            "{outcome}"
+        );
     }
 }

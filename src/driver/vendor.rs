@@ -1,0 +1,246 @@
+//! Broadcom's out-of-tree bnxt_re driver: ABI 6, 7 and 8.
+//!
+//! It sizes every ring from the caps in the command, and cannot tell if the provider disagrees.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Doorbells, Driver, Extensions, NewQueue, Opened, QpRings, check_cqe_size, methods};
+use crate::abi::capabilities::{Capabilities, Chip, WqeMode};
+use crate::abi::driver::{AH_ID_OFFSET, ContextRequest, HAS_TOGGLE_PAGE, SHARED_PAGE};
+use crate::abi::driver::{alloc_page, toggle_page};
+use crate::abi::qp_state::{QpMask, QpState};
+use crate::abi::uverbs::{AhAttr, CreateCq, CreateQp, CreateSrq, ExModifyQp, PORT};
+use crate::abi::vendor::*;
+use crate::error::{Result, within};
+use crate::kernel::linux::page_size;
+use crate::kernel::object::Object;
+use crate::kernel::pages::{Page, TogglePage};
+use crate::kernel::uverbs::Uverbs;
+use crate::queue::memory::Pages;
+use crate::queue::pacing::{Pacing, PacingLayout, Setting};
+
+struct Vendor {
+    uverbs: Arc<Uverbs>,
+    abi: u32,
+    bits: &'static Bits,
+    chip: Chip,
+    context: ContextReply,
+    /// ABI 6 only. ABI 7 would map physical page 0 at its offset.
+    shared_page: Option<Mutex<Page>>,
+}
+
+pub fn open(uverbs: &Arc<Uverbs>, abi: u32) -> Result<Opened> {
+    let bits = if abi == 6 { &BITS_6 } else { &BITS_7 };
+    // With a reserve, the deepest queue of the largest WQEs would not fit a ring.
+    let request =
+        ContextRequest { comp_mask: REQUEST_EXACT_DEPTHS | bits.request_no_reserved_wqes };
+    let (async_events, completion_vectors, context) =
+        uverbs.get_context::<ContextReply>(&request)?;
+    let has = |bit| context.comp_mask & bit != 0;
+    let chip = Chip::from_number(context.chip_id0 as u16)?;
+    check_cqe_size(context.cqe_size)?;
+    let has_rates = |it: Extensions| it.packet_pacing_caps != [0; 3];
+    let capabilities = Capabilities {
+        chip,
+        // An administrator can switch the mode, so neither it nor the table goes by the chip.
+        wqe_mode: WqeMode::from_number(context.mode)?,
+        msn_table: has(bits.msn_table),
+        exact_depths: has(bits.exact_depths),
+        reserved_wqes: if has(bits.no_reserved_wqes) { 0 } else { Capabilities::RESERVED_WQES },
+        kernel_counts_slots: true,
+        max_recv_entries: has(HAS_MAX_RQ_WQES).then_some(context.max_rq_wqes.get()),
+        rate_limit: abi > 6 && methods::query_extensions(uverbs).is_ok_and(has_rates),
+        max_cq_depth: context.max_cq_depth,
+    };
+    let shared_page = (abi == 6).then(|| uverbs.map_page("open_device", SHARED_PAGE, true));
+    let shared_page = shared_page.transpose()?.map(Mutex::new);
+    let driver = Vendor { uverbs: uverbs.clone(), abi, bits, chip, context, shared_page };
+    Ok(Opened { driver: Arc::new(driver), capabilities, async_events, completion_vectors })
+}
+
+/// Where a context's pages are. ABI 8 has only the first, and asks for the others by ioctl.
+struct Keys {
+    doorbell: u64,
+    pacing_data: u64,
+    pacing_register: u64,
+    push: u64,
+    push_dpi: u32,
+}
+
+impl Vendor {
+    fn keys(&self, pd: &PdReply6) -> Keys {
+        let (context, page) = (&self.context, page_size() as u64);
+        match self.abi {
+            6 => Keys {
+                doorbell: pd.doorbell_key.get(),
+                pacing_data: PACING_PAGE_6 * page,
+                pacing_register: pd.pacing_register_address.get() / page * page,
+                push: PUSH_PAGE_6 * page,
+                push_dpi: pd.push_dpi,
+            },
+            _ => Keys {
+                doorbell: context.doorbell_key.get(),
+                pacing_data: context.pacing_data_key.get(),
+                pacing_register: context.pacing_register_key.get(),
+                push: context.push_key.get(),
+                push_dpi: context.push_dpi.get(),
+            },
+        }
+    }
+
+    fn map_doorbells(&self, keys: &Keys) -> Result<Doorbells> {
+        let has = |bit| self.context.comp_mask & bit != 0;
+        let pacing = has(self.bits.pacing).then(|| self.pacing(keys)).transpose()?;
+        let push_page = || match self.abi {
+            8 => methods::alloc_page(&self.uverbs, "alloc_pd", alloc_page::TYPE_PUSH),
+            _ => Ok((self.uverbs.map_page("alloc_pd", keys.push, true)?, keys.push_dpi)),
+        };
+        let push =
+            || (has(HAS_PUSH_PAGE) && self.context.push_mode == PUSH_MODE_WCB).then(push_page);
+        Doorbells::map(&self.uverbs, keys.doorbell, pacing.map(Arc::new), push)
+    }
+
+    fn pacing(&self, keys: &Keys) -> Result<Pacing> {
+        let (uverbs, layout) = (&self.uverbs, pacing_layout(self.chip));
+        if self.abi == 8 {
+            return methods::pacing(uverbs, layout);
+        }
+        let data = uverbs.map_page("alloc_pd", keys.pacing_data, false)?;
+        let registers = uverbs.map_page("alloc_pd", keys.pacing_register, true)?;
+        let alarm_cq = self.create_alarm_cq();
+        let alarm =
+            move |uverbs: &Uverbs| _ = alarm_cq.as_ref().map(|cq| uverbs.poll_cq(cq.handle()));
+        Ok(Pacing::new(uverbs, data, registers, layout, alarm))
+    }
+
+    /// The CQ that is polled to raise the pacing alarm. Pacing works without it.
+    fn create_alarm_cq(&self) -> Option<Object> {
+        // Release 229 would take it for an ordinary CQ, and log an error.
+        if self.context.comp_mask & HAS_MAX_RQ_WQES == 0 {
+            return None;
+        }
+        let command = CreateCq { cqe: 1, comp_channel: -1, ..Default::default() };
+        let capability = if self.abi == 6 { ALARM_CQ } else { 0 };
+        let request =
+            CqRequest { comp_mask: self.bits.request_alarm_cq, capability, ..<_>::default() };
+        // SAFETY: the request names no ring.
+        let made = unsafe { self.uverbs.create_cq::<CqReply6>(&command, &request, &Arc::new(())) };
+        made.ok().map(|(cq, _)| cq)
+    }
+
+    /// ABI 8 announces a toggle page in `comp_mask`, as Linux does. The others give its `key`.
+    fn toggle_page(
+        &self,
+        verb: &'static str,
+        (queue_type, id): (u64, u32),
+        comp_mask: u64,
+        key: u64,
+    ) -> Result<Option<TogglePage>> {
+        let by_method = || methods::toggle_page(&self.uverbs, verb, queue_type, id);
+        let by_key = || Ok(TogglePage::new(self.uverbs.map_page(verb, key, false)?, 0, ()));
+        match self.abi {
+            8 => (comp_mask & HAS_TOGGLE_PAGE != 0).then(by_method),
+            _ => (key != 0).then(by_key),
+        }
+        .transpose()
+    }
+}
+
+/// Older releases leave the FIFO's description zero, so Broadcom's libraries have these defaults.
+fn pacing_layout(chip: Chip) -> PacingLayout {
+    let (depth, mask) =
+        if chip == Chip::P7 { (0x8000, 0x3fff_8000) } else { (0x2c00, 0x1fff_8000) };
+    let or = |offset, default| Setting { offset, default };
+    PacingLayout {
+        pacing_threshold: Setting::at(offset_of!(PacingData, pacing_threshold)),
+        alarm_threshold: Setting::at(offset_of!(PacingData, alarm_threshold)),
+        dev_err_state: Setting::at(offset_of!(PacingData, dev_err_state)),
+        register_offset: or(offset_of!(PacingData, register_offset), 0x21a8),
+        fifo_max_depth: or(offset_of!(PacingData, fifo_max_depth), depth),
+        fifo_room_mask: or(offset_of!(PacingData, fifo_room_mask), mask),
+        fifo_room_shift: or(offset_of!(PacingData, fifo_room_shift), 15),
+    }
+}
+
+impl Driver for Vendor {
+    fn alloc_pd(&self, doorbells: &mut Option<Doorbells>) -> Result<Object> {
+        let (pd, reply) = self.uverbs.alloc_pd()?;
+        if doorbells.is_none() {
+            *doorbells = Some(self.map_doorbells(&self.keys(&reply))?);
+        }
+        Ok(pd)
+    }
+
+    unsafe fn create_cq(&self, command: &CreateCq, ring: &Arc<Pages>) -> Result<NewQueue> {
+        let request =
+            CqRequest { ring: ring.address(), cq_handle: command.user_handle, ..<_>::default() };
+        // SAFETY: the request names this ring, and the caller vouches for its size.
+        let (object, CqReply7 { cq_id: id, comp_mask, toggle_key, .. }) = unsafe {
+            if self.abi == 6 {
+                let (cq, CqReply6 { cq_id, toggle_key, copies_key, .. }) =
+                    self.uverbs.create_cq(command, &request, ring)?;
+                (cq, CqReply7 { cq_id, toggle_key, copies_key, ..<_>::default() })
+            } else {
+                self.uverbs.create_cq(command, &request, ring)?
+            }
+        };
+        let toggle_page =
+            self.toggle_page("create_cq", (toggle_page::TYPE_CQ, id), comp_mask, toggle_key)?;
+        Ok(NewQueue { object, id, toggle_page })
+    }
+
+    unsafe fn create_qp(&self, command: &CreateQp, rings: &QpRings<'_>) -> Result<(NewQueue, u32)> {
+        let &QpRings { pages, recv_ring, qp_handle, .. } = rings;
+        let request =
+            QpRequest { send_ring: pages.address(), recv_ring, qp_handle, ..<_>::default() };
+        // SAFETY: the request names rings in these pages, and the caller vouches for their sizes.
+        let (object, reply, QpReply { qp_id, .. }) =
+            unsafe { self.uverbs.create_qp(command, &request, pages) }?;
+        Ok((NewQueue { object, id: qp_id, toggle_page: None }, reply.qpn))
+    }
+
+    fn modify_qp(&self, command: &ExModifyQp, state: QpState) -> Result<()> {
+        let (mut command, mask) = (*command, QpMask::from_bits_retain(command.base.attr_mask));
+        // Releases before 233 would lower it in silence, and every PSN that we count would be wrong.
+        if mask.contains(QpMask::PATH_MTU) {
+            let link = self.uverbs.query_port(PORT)?.base.active_mtu;
+            within(
+                "modify_qp",
+                "path_mtu, on this link,",
+                command.base.path_mtu,
+                1..=link.max(1).into(),
+            )?;
+        }
+        // The driver takes a rate only with a state.
+        if mask.contains(QpMask::RATE_LIMIT) && !mask.contains(QpMask::STATE) {
+            command.base.attr_mask |= QpMask::STATE.bits();
+            command.base.qp_state = state as u8;
+        }
+        self.uverbs.modify_qp(&command)
+    }
+
+    unsafe fn create_srq(&self, command: &CreateSrq, ring: &Arc<Pages>) -> Result<NewQueue> {
+        let request =
+            SrqRequest { ring: ring.address(), srq_handle: command.user_handle, ..<_>::default() };
+        // SAFETY: the request names this ring, and the caller vouches for its size.
+        let (object, SrqReply { srq_id: id, comp_mask, toggle_key, .. }) =
+            unsafe { self.uverbs.create_srq(command, &request, ring) }?;
+        let queue = (toggle_page::TYPE_SRQ, id);
+        let toggle_page = self.toggle_page("create_srq", queue, comp_mask, toggle_key.get())?;
+        Ok(NewQueue { object, id, toggle_page })
+    }
+
+    fn create_ah(&self, pd: &Object, attr: AhAttr) -> Result<(Object, u32)> {
+        // ABI 6 leaves the id in the one shared page, so hold that until it is read.
+        let shared_page = self.shared_page.as_ref().map(Mutex::lock);
+        let (ah, AhReply7 { ah_id, .. }) = self.uverbs.create_ah(pd.handle(), attr)?;
+        Ok((ah, shared_page.map_or(ah_id, |page| page.read(AH_ID_OFFSET))))
+    }
+
+    fn query_extensions(&self) -> Result<Extensions> {
+        methods::query_extensions(&self.uverbs)
+    }
+}

@@ -4,7 +4,7 @@ CARGO_TARGET_DIR ?= target
 RELEASE = $(CARGO_TARGET_DIR)/release
 export PREFIX DESTDIR
 
-.PHONY: build deps lint test test-all semver bench-adapter soak loom
+.PHONY: build deps lint test test-all semver licenses bench-adapter soak loom
 
 build: $(RELEASE)/built
 
@@ -26,12 +26,16 @@ test: lint
 	$(CARGO) test --workspace --all-features
 
 # The same, with the full matrix of programs, chips and providers.
-test-all: lint semver
+test-all: lint semver licenses
 	BNXT_RE_TEST_ALL=1 $(CARGO) test --workspace --all-features
 
 # No public item of the last release is gone or changed.
 semver:
 	scripts/semver
+
+# Every dependency has a license that deny.toml allows.
+licenses:
+	scripts/licenses
 
 # Ten million mixed requests on every profile, with loss, errors and resets.
 soak:

@@ -6,6 +6,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 
+/// What every name of libibverbs contains. A Python wheel brings its own, as
+/// `libibverbs-HASH.so.1`, so a process may have several.
+pub const LIBIBVERBS: &str = "libibverbs";
+
+/// The provider's one export, an `extern "C" fn()` that registers it with each libibverbs that has
+/// been loaded since. A later one does not run the provider's constructor again, so the shim of
+/// `bnxt-re run` calls this whenever a libibverbs looks for devices.
+pub const REGISTER_SYMBOL: &CStr = c"bnxt_re_rs_register";
+
 /// A shared object, which stays loaded for good.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Library(NonNull<c_void>);
@@ -29,10 +38,8 @@ impl Library {
         NonNull::new(unsafe { libc::dlopen(name.as_ptr(), flags) }).map(Self)
     }
 
-    /// The shared objects in this process whose file names start with `prefix`, oldest first.
-    ///
-    /// A Python wheel brings its own libibverbs, as `libibverbs-HASH.so.1`, so there may be several.
-    pub fn loaded(prefix: &str) -> Vec<Self> {
+    /// The shared objects in this process whose file names contain `part`, oldest first.
+    pub fn loaded(part: &str) -> Vec<Self> {
         extern "C" fn note(info: *mut libc::dl_phdr_info, _: usize, names: *mut c_void) -> c_int {
             // SAFETY: the loader passes an object with a name, and the vector below.
             unsafe {
@@ -44,7 +51,7 @@ impl Library {
         // SAFETY: the callback takes its argument for this vector.
         unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut names).cast()) };
         names.retain(|name| {
-            path(name).file_name().is_some_and(|it| it.as_bytes().starts_with(prefix.as_bytes()))
+            path(name).file_name().is_some_and(|it| it.to_string_lossy().contains(part))
         });
         let open = |name: &CString| Self::open(name, libc::RTLD_LAZY | libc::RTLD_NOLOAD);
         names.iter().filter_map(open).collect()

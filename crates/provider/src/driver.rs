@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::os::fd::{BorrowedFd, IntoRawFd};
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::{Arc, Once};
 
 use bnxt_re::abi::driver::ABI_VERSION;
 use bnxt_re::abi::ioctl::DRIVER_BNXT_RE;
@@ -14,7 +14,9 @@ use bnxt_re::kernel::discovery::SysfsDevice;
 use bnxt_re::kernel::linux::{Linux, Node};
 use bnxt_re::{Error, resource};
 use libc::{c_int, c_void};
+use parking_lot::Mutex;
 
+use crate::c::library::{LIBIBVERBS, Library};
 use crate::c::private::*;
 use crate::c::{Function, ibv_async_event, ibv_context, ibv_device};
 use crate::context::{Context, State};
@@ -24,26 +26,49 @@ use crate::report::{explain, pointer, status, warn};
 use crate::warnings::Warnings;
 use crate::{address, cq, cq_ex, domain, flow, memory, poll, post, qp, qp_attr, query, srq};
 
-static LIBIBVERBS: OnceLock<Libibverbs> = OnceLock::new();
-
 #[used]
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = on_load;
 
 extern "C" fn on_load() {
+    // This object has its own copy of `tracing`, so no other subscriber is displaced.
+    _ = tracing::subscriber::set_global_default(Warnings(explain));
+    bnxt_re_rs_register();
+}
+
+/// Registers with each libibverbs of the process, once: see `REGISTER_SYMBOL`.
+#[unsafe(no_mangle)]
+extern "C" fn bnxt_re_rs_register() {
+    static SEEN: Mutex<Vec<Library>> = Mutex::new(Vec::new());
     status(|| {
-        // This object has its own copy of `tracing`, so no other subscriber is displaced.
-        _ = tracing::subscriber::set_global_default(Warnings(explain));
-        match Libibverbs::find() {
-            None => explain(format_args!("libibverbs is not loaded, so there is nothing to serve")),
-            Some(Err(why)) => warn(format_args!("{DECLINING}: {why}")),
-            Some(Ok(library)) => register(LIBIBVERBS.get_or_init(|| library)),
+        let mut copies = Library::loaded(LIBIBVERBS);
+        if copies.is_empty() {
+            explain(format_args!("libibverbs is not loaded, so there is nothing to serve"));
+        }
+        {
+            // Not held for longer, since a constructor runs with the loader's lock.
+            let mut seen = SEEN.lock();
+            copies.retain(|copy| !seen.contains(copy));
+            seen.extend(&copies);
+        }
+        for copy in copies {
+            match Libibverbs::measure(copy) {
+                Ok(library) => register(library),
+                Err(why) => warn(format_args!("{DECLINING}: {why}")),
+            }
         }
         Ok(())
     });
 }
 
-fn register(library: &Libibverbs) {
+/// The table that one libibverbs gets, and keeps a pointer to in each device.
+#[repr(C)]
+struct Registration {
+    ops: verbs_device_ops,
+    library: Libibverbs,
+}
+
+fn register(library: Libibverbs) {
     let entry = |kind, key| verbs_match_ent { kind, key, ..Default::default() };
     let pattern =
         |text: &'static CStr| entry(VERBS_MATCH_MODALIAS, text.as_ptr().expose_provenance() as u64);
@@ -55,7 +80,7 @@ fn register(library: &Libibverbs) {
         pattern(c"rdma_device:Nbnxt_re*"),
         verbs_match_ent::default(),
     ]));
-    let ops = Box::leak(Box::new(verbs_device_ops {
+    let ops = verbs_device_ops {
         name: c"bnxt_re_rs".as_ptr(),
         match_min_abi_version: ABI_VERSION,
         match_max_abi_version: *vendor::ABI_VERSIONS.end(),
@@ -66,9 +91,10 @@ fn register(library: &Libibverbs) {
         import_context: 0,
         alloc_device: function!(alloc_device),
         uninit_device: function!(uninit_device),
-    }));
+    };
+    let register_driver = library.register_driver;
     // SAFETY: the tables are never freed.
-    unsafe { (library.register_driver)(ops) };
+    unsafe { register_driver(Box::into_raw(Box::new(Registration { ops, library })).cast()) };
 }
 
 /// Declining here lets another provider take the device, as failing later would not.
@@ -120,7 +146,11 @@ unsafe extern "C" fn alloc_context(
     _: *mut c_void,
 ) -> *mut c_void {
     pointer(|| {
-        let library = LIBIBVERBS.get().expect("a registered provider has found its library");
+        // SAFETY: `alloc_device` made the device, and libibverbs gave it the table of `register`.
+        let library = unsafe {
+            let ops = (*device.cast::<Device>()).verbs.ops;
+            &(*std::ptr::with_exposed_provenance::<Registration>(ops)).library
+        };
         let size = library.context_offset + size_of::<Context>();
         // SAFETY: the allocation has room for the library's context and for ours, which overlap in
         // `ibv_context`. `free_context` ends all use of the descriptor before it is closed.

@@ -1,6 +1,6 @@
 //! The bnxt-re data path as a provider for libibverbs, in place of rdma-core's own.
 //!
-//! It exports nothing, and registers itself when it is loaded. Every `unsafe extern "C"` function
+//! It exports no verb, and registers itself when it is loaded. Every `unsafe extern "C"` function
 //! here is a verb, and relies on what the verbs manual pages ask of its arguments.
 #![expect(unsafe_code, reason = "all of this crate faces C")]
 

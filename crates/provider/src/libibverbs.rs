@@ -1,15 +1,13 @@
-//! Finds the libibverbs in this process, and measures its private layouts.
+//! Measures the private layouts of a libibverbs.
 //!
 //! The private ABI's number does not fix them: they have grown within ABIs 34 and 59.
 
-use std::ffi::{CStr, CString, OsStr};
 use std::mem::offset_of;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
 use bnxt_re::abi::libibverbs::{PRIVATE_ABIS, release_in_name};
 use libc::{c_int, c_void};
 
+use crate::c::library::{Library, file_at};
 use crate::c::private::{VERBS_QP_EX, verbs_device_ops};
 use crate::c::{Function, ibv_context, ibv_context_ops, ibv_device, ibv_qp_ex};
 
@@ -55,51 +53,35 @@ pub struct Libibverbs {
 }
 
 impl Libibverbs {
-    /// `None` if the process has no libibverbs, and an error in words if it is not one we know.
-    pub fn find() -> Option<Result<Self, String>> {
-        // SAFETY: this loads nothing. A global search would miss a library loaded as local.
-        let library = unsafe {
-            libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD)
-        };
-        (!library.is_null()).then(|| Self::measure(library))
-    }
-
-    fn measure(library: *mut c_void) -> Result<Self, String> {
-        let (abi, register_driver) = (PRIVATE_ABIS.into_iter())
-            .find_map(|abi| {
-                Some((abi, private_symbol(library, abi, &format!("verbs_register_driver_{abi}"))?))
-            })
-            .ok_or(format!("its private ABI is none of {PRIVATE_ABIS:?}"))?;
-        let private = |name| private_symbol(library, abi, name).ok_or(format!("it has no {name}"));
+    /// The error says, in words, why `library` is not one that we know.
+    pub fn measure(library: Library) -> Result<Self, String> {
         // SAFETY: these functions have had the same types in every ABI that is listed.
         unsafe {
-            let set_ops = function(private("verbs_set_ops")?);
+            let register =
+                |abi| library.private_function(abi, &format!("verbs_register_driver_{abi}"));
+            let (abi, register_driver) = (PRIVATE_ABIS.into_iter())
+                .find_map(|abi| Some((abi, register(abi)?)))
+                .ok_or(format!("its private ABI is none of {PRIVATE_ABIS:?}"))?;
+            let set_ops: SetOps = required(library, abi, "verbs_set_ops")?;
             let (ops, context_offset) = measure_ops(set_ops)?;
+            let release = file_at(set_ops as usize).and_then(|file| release_in_name(&file));
             Ok(Self {
-                register_driver: function(register_driver),
-                alloc_context: function(private("_verbs_init_and_alloc_context")?),
-                uninit_context: function(private("verbs_uninit_context")?),
+                register_driver,
+                alloc_context: required(library, abi, "_verbs_init_and_alloc_context")?,
+                uninit_context: required(library, abi, "verbs_uninit_context")?,
                 set_ops,
                 ops,
                 context_offset,
                 qp_mask_word: measure_qp(library).ok_or("its extended QP has an unknown layout")?,
-                has_extended_speed: abi > 34 || release_of(register_driver) >= Some(49),
+                has_extended_speed: abi > 34 || release >= Some(49),
             })
         }
     }
 }
 
-fn private_symbol(library: *mut c_void, abi: u32, name: &str) -> Option<*mut c_void> {
-    let (name, version) =
-        (CString::new(name).ok()?, CString::new(format!("IBVERBS_PRIVATE_{abi}")).ok()?);
-    // SAFETY: the handle is open, and both names are C strings.
-    Some(unsafe { libc::dlvsym(library, name.as_ptr(), version.as_ptr()) })
-        .filter(|it| !it.is_null())
-}
-
-unsafe fn function<F>(address: *mut c_void) -> F {
+unsafe fn required<F>(library: Library, abi: u32, name: &str) -> Result<F, String> {
     // SAFETY: the caller knows the function's type.
-    unsafe { std::mem::transmute_copy(&address) }
+    unsafe { library.private_function(abi, name) }.ok_or(format!("it has no {name}"))
 }
 
 /// Has the library install a table of numbered markers in scratch memory, and sees where they go.
@@ -141,26 +123,15 @@ unsafe fn measure_ops(set_ops: SetOps) -> Result<(Vec<&'static str>, usize), Str
 }
 
 /// `ibv_qp_ex` has grown, and with it the place of the mask that `ibv_qp_to_qp_ex` reads.
-fn measure_qp(library: *mut c_void) -> Option<usize> {
+fn measure_qp(library: Library) -> Option<usize> {
     const KNOWN_WORDS: usize = size_of::<ibv_qp_ex>() / size_of::<u64>();
-    // SAFETY: the handle is open, and the function has always had this type.
+    // SAFETY: the function has always had this type.
     let to_qp_ex: unsafe extern "C" fn(*mut u64) -> *mut c_void =
-        unsafe { function::<Option<_>>(libc::dlsym(library, c"ibv_qp_to_qp_ex".as_ptr()))? };
+        unsafe { library.function(c"ibv_qp_to_qp_ex")? };
     (0..QP_TAIL_WORDS).find(|word| {
         let mut qp = vec![0; SCRATCH_WORDS];
         qp[KNOWN_WORDS + word] = VERBS_QP_EX;
         // SAFETY: the function reads one word of the scratch QP.
         !unsafe { to_qp_ex(qp.as_mut_ptr()) }.is_null()
     })
-}
-
-/// The rdma-core release of the library that has `address`.
-fn release_of(address: *mut c_void) -> Option<u32> {
-    // SAFETY: zero is a valid `Dl_info`, and on success its file name is a C string.
-    let file = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(address, &raw mut info) != 0).then(|| CStr::from_ptr(info.dli_fname))?
-    };
-    let real = Path::new(OsStr::from_bytes(file.to_bytes())).canonicalize().ok()?;
-    release_in_name(&real)
 }

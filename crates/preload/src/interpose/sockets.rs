@@ -7,6 +7,7 @@ use std::{io, mem, ptr, slice};
 
 use libc::{msghdr, sockaddr_nl, socklen_t};
 
+use bnxt_re_ibverbs::library::{Library, REGISTER_SYMBOL};
 use bnxt_re_sim::reserved::Reserved;
 use bnxt_re_sim::uncancellable;
 
@@ -17,12 +18,22 @@ use crate::process::Process;
 
 fn open_netlink(kind: c_int) -> io::Result<c_int> {
     Process::start()?;
+    register_provider();
     let (program, kernel) = UnixDatagram::pair()?;
     program.set_nonblocking(kind & libc::SOCK_NONBLOCK != 0)?;
     kernel.set_nonblocking(true)?;
     let kernel = uncancellable(|| Reserved::new(kernel));
     descriptors::insert(program.as_raw_fd(), Object::Netlink(kernel).into())?;
     Ok(program.into_raw_fd())
+}
+
+/// Each libibverbs asks netlink for the devices just before it offers them to its providers.
+fn register_provider() {
+    for provider in Library::loaded("libbnxt_re_rs") {
+        // SAFETY: the function has this type.
+        unsafe { provider.function::<extern "C" fn()>(REGISTER_SYMBOL) }
+            .inspect(|register| register());
+    }
 }
 
 fn answer(kernel: &UnixDatagram, request: &[u8]) -> io::Result<isize> {

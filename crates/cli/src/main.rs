@@ -5,8 +5,10 @@ mod ibverbs;
 mod libraries;
 mod run;
 mod selftest;
+mod signals;
 mod survey;
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -36,7 +38,7 @@ fn main() -> ExitCode {
         Command::ProviderCheck(arguments) => selftest::provider::run(arguments),
     };
     result.unwrap_or_else(|error| {
-        eprintln!("bnxt-re: {error:#}");
+        _ = writeln!(io::stderr(), "bnxt-re: {error:#}");
         ExitCode::from(FAILED)
     })
 }

@@ -1,18 +1,22 @@
 //! `bnxt-re run`: sets up the environment, then becomes the program.
 
-use std::ffi::OsString;
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::{self, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::process::{Command, ExitCode};
-use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
+use bnxt_re_ibverbs::sanitizers;
 use bnxt_re_sim::link::{Capture, Fabric};
 use bnxt_re_sim::{Environment, Profile};
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use crate::libraries;
+use crate::{libraries, signals};
 
 /// The shell's statuses.
 const CANNOT_EXECUTE: u8 = 126;
@@ -44,7 +48,7 @@ pub struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
 
-    /// Write the packets sent and received to a capture file
+    /// Write the packets sent and received to a capture file, or to a FIFO
     #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
 
@@ -82,16 +86,19 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         "--provider stock needs x86-64, the only processor whose doorbell writes can be trapped"
     );
     // The program may change its working directory.
+    let private = &path::absolute(Environment::directory())?;
+    Fabric::shared(private).context("cannot use the meeting place (BNXT_RE_DIR moves it)")?;
+    let start_capture = |path: PathBuf| {
+        Capture::start(&path).with_context(|| format!("cannot write {}", path.display()))
+    };
     let environment = Environment {
-        directory: path::absolute(Environment::directory())?,
+        directory: private.clone(),
         profile: arguments.chip,
         loss: arguments.loss,
         seed: arguments.seed,
-        pcap: arguments.pcap.map(path::absolute).transpose()?,
+        pcap: arguments.pcap.map(start_capture).transpose()?,
         explain: arguments.explain,
     };
-    let private = &environment.directory;
-    Fabric::shared(private).context("cannot use the meeting place (BNXT_RE_DIR moves it)")?;
 
     let program = &arguments.command[0];
     let mut command = Command::new(program);
@@ -102,12 +109,12 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         // Naming it makes it win even where ours is the system's default.
         Provider::Stock => command.env("RDMAV_DRIVERS", "bnxt_re"),
     };
-    if let Some(path) = &environment.pcap {
-        Capture::create(path).with_context(|| format!("cannot write {}", path.display()))?;
-    }
+    command.envs(sanitizer_options(private)?);
+    signals::pass_on_dispositions(&mut command);
 
     let error = command.exec();
-    eprintln!("bnxt-re: cannot run {}: {error}", program.display());
+    signals::ignore_broken_pipes();
+    _ = writeln!(io::stderr(), "bnxt-re: cannot run {}: {error}", program.display());
     let missing = error.kind() == io::ErrorKind::NotFound;
     Ok(ExitCode::from(if missing { NOT_FOUND } else { CANNOT_EXECUTE }))
 }
@@ -120,4 +127,22 @@ fn preloads(shim: PathBuf) -> OsString {
     }
     list.push(shim);
     list
+}
+
+/// Ours come first, so that the user's own override them.
+fn sanitizer_options(private: &Path) -> Result<[(&'static str, OsString); 2]> {
+    // Named in place of the shim's default suppressions, which a program may define for itself.
+    let suppressions = private.join("tsan-suppressions");
+    if !suppressions.exists() {
+        let draft = suppressions.with_extension(std::process::id().to_string());
+        fs::write(&draft, sanitizers::TSAN_SUPPRESSIONS.to_bytes())?;
+        fs::rename(draft, &suppressions)?;
+    }
+    let [asan, mut tsan] = [sanitizers::ASAN_OPTIONS, sanitizers::TSAN_OPTIONS]
+        .map(|options| OsStr::from_bytes(options.to_bytes()).to_owned());
+    tsan.extend([":suppressions=\"".as_ref(), suppressions.as_os_str(), "\"".as_ref()]);
+    Ok([("ASAN_OPTIONS", asan), ("TSAN_OPTIONS", tsan)].map(|(name, mut options)| {
+        options.extend(env::var_os(name).iter().flat_map(|own| [":".as_ref(), own.as_os_str()]));
+        (name, options)
+    }))
 }

@@ -9,7 +9,12 @@
 
 /* Only a hang takes this many seconds, however loaded the machine. */
 enum { PATIENCE = 60 };
+#ifdef __SANITIZE_ADDRESS__
+/* Above its shadow memory. */
+#define REGION_ADDRESS ((void *)0x300000000000)
+#else
 #define REGION_ADDRESS ((void *)0x7000000000)
+#endif
 
 struct ibv_context *context;
 struct ibv_device_attr device;

@@ -57,6 +57,12 @@ pub fn c_program(name: &str) -> PathBuf {
     compile("cc", name, &files, &["-libverbs", "-lpthread", "-ldl"])
 }
 
+pub fn sanitized_program(name: &str, sanitizer: &str) -> PathBuf {
+    let files = [sources("rig"), sources(name)].concat();
+    let options = [&format!("-fsanitize={sanitizer}"), "-libverbs", "-lpthread", "-ldl"];
+    compile("cc", &format!("{name}-{sanitizer}"), &files, &options)
+}
+
 pub fn c_library(name: &str) -> PathBuf {
     compile("cc", &format!("lib{name}.so"), &sources(name), &["-shared", "-fPIC"])
 }

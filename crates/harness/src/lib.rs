@@ -54,6 +54,14 @@ impl Sandbox {
         sandbox
     }
 
+    /// Adds `./NAME-SANITIZER`, built as by [`with_c_program`](Self::with_c_program) but with
+    /// `-fsanitize=SANITIZER`.
+    pub fn with_sanitized_program(name: &str, sanitizer: &str) -> Self {
+        let sandbox = Self::new();
+        sandbox.import(&build::sanitized_program(name, sanitizer));
+        sandbox
+    }
+
     /// Its programs see only loopback and [`ADDRESS`].
     pub fn with_network() -> Self {
         let mut sandbox = Self::new();

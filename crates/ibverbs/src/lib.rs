@@ -48,6 +48,7 @@ pub mod library;
 mod objects;
 pub mod private;
 mod requests;
+pub mod sanitizers;
 #[cfg(test)]
 mod tests;
 

@@ -4,6 +4,7 @@
 use std::ffi::{CStr, c_char};
 
 use bnxt_re::kernel::boundary::DOORBELL_SYMBOL;
+use bnxt_re_ibverbs::sanitizers;
 use bnxt_re_sim::Side;
 
 use crate::controls;
@@ -58,4 +59,24 @@ pub unsafe extern "C" fn bnxt_re_software_control(name: *const c_char, argument:
     let result =
         Process::start().and_then(|process| controls::apply(&process.adapter, &name, argument));
     result.map_or(-1, |reading| reading as isize)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const c_char {
+    sanitizers::ASAN_OPTIONS.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn __lsan_default_suppressions() -> *const c_char {
+    sanitizers::LSAN_SUPPRESSIONS.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn __tsan_default_options() -> *const c_char {
+    sanitizers::TSAN_OPTIONS.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn __tsan_default_suppressions() -> *const c_char {
+    sanitizers::TSAN_SUPPRESSIONS.as_ptr()
 }

@@ -9,6 +9,7 @@ mod descriptors;
 mod exports;
 mod glue;
 mod interpose;
+mod last_thread;
 mod netlink;
 mod process;
 #[cfg(target_arch = "x86_64")]

@@ -9,8 +9,9 @@ use std::{io, panic, process, ptr};
 use bnxt_re::kernel::boundary::{DoorbellCallback, Host};
 use bnxt_re_sim::{Adapter, Environment, uncancellable};
 
-use crate::controls;
+use crate::glue::warn;
 use crate::tree::Tree;
+use crate::{controls, last_thread};
 
 /// How many forks lie between the process that loaded the shim and this one.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
@@ -24,6 +25,8 @@ struct Slot<T> {
     generation: u32,
     process: u32,
     value: OnceLock<T>,
+    /// The parent's, so that a leak checker still finds it.
+    _inherited: AtomicPtr<Self>,
 }
 
 impl<T: Send + Sync + 'static> PerProcess<T> {
@@ -48,7 +51,12 @@ impl<T: Send + Sync + 'static> PerProcess<T> {
                 return slot.value.get_or_init(make);
             }
             let generation = GENERATION.load(Relaxed);
-            let slot = Slot { generation, process: process::id(), value: OnceLock::new() };
+            let slot = Slot {
+                generation,
+                process: process::id(),
+                value: OnceLock::new(),
+                _inherited: old.into(),
+            };
             // A thread that loses this race leaks an empty slot.
             _ = self.0.compare_exchange(old, Box::into_raw(Box::new(slot)), AcqRel, Acquire);
         }
@@ -88,7 +96,7 @@ impl Process {
 
     /// The adapter, which starts on first use. A failure is explained once.
     pub fn start() -> io::Result<&'static Self> {
-        let explain = |error: &_| eprintln!("bnxt-re: the software adapter cannot start: {error}");
+        let explain = |error: &_| warn(format_args!("the software adapter cannot start: {error}"));
         let process =
             PROCESS.get_or_init(|| uncancellable(|| Self::new().inspect_err(explain).ok()));
         process.as_ref().ok_or(io::Error::from_raw_os_error(libc::ENODEV))
@@ -97,11 +105,12 @@ impl Process {
     fn new() -> io::Result<Self> {
         // The shim has a standard library of its own, so a Rust program's hook is not touched.
         panic::set_hook(Box::new(|panic| {
-            eprintln!("bnxt-re: the software adapter {panic}");
+            warn(format_args!("the software adapter {panic}"));
             process::abort();
         }));
         let environment = Environment::read()?;
         let adapter = environment.start()?;
+        last_thread::note_adapter_runs();
         controls::apply_variable(&adapter)?;
         let host = adapter.host();
         let tree = Tree::publish(&*host, &environment.directory)?;

@@ -142,7 +142,9 @@ impl Engine {
         });
         let served = shared.clone();
         let thread = without_signals(|| {
-            thread::Builder::new().name("bnxt-re-sim".into()).spawn(move || served.serve())
+            thread::Builder::new()
+                .name("bnxt-re-sim".into())
+                .spawn(move || uncancellable(|| served.serve()))
         })?;
         Ok(Self { shared, thread: Some(thread), process: process::id() })
     }

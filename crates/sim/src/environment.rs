@@ -57,8 +57,9 @@ impl Environment {
             (CHIP, self.profile.name().into()),
             (LOSS, self.loss.to_string().into()),
             (SEED, self.seed.to_string().into()),
-            (PCAP, self.pcap.clone().unwrap_or_default().into()),
         ];
+        // Without one, the capture of an enclosing `run` goes on.
+        variables.extend(self.pcap.clone().map(|path| (PCAP, path.into())));
         if self.explain {
             variables.push((LOG, "1".into()));
         }
@@ -72,8 +73,8 @@ impl Environment {
             .loss(self.loss)
             .seed(self.seed)
             .report_to_stderr(self.explain);
-        if let Some(path) = &self.pcap {
-            builder = builder.capture(Capture::append(path)?);
+        if let Some(capture) = self.pcap.as_deref().and_then(Capture::join) {
+            builder = builder.capture(capture);
         }
         builder.build()
     }

@@ -1,10 +1,11 @@
 //! The C library's calls that several parts of the adapter need.
 #![expect(unsafe_code, reason = "calls the C library")]
 
-use std::ffi::{CString, c_int};
+use std::ffi::{CString, c_int, c_void};
 use std::fs::File;
-use std::io;
 use std::os::fd::FromRawFd;
+use std::sync::LazyLock;
+use std::{io, mem};
 
 /// A new file in memory. `name` shows in the process's list of mappings.
 pub fn memory_file(name: &str) -> io::Result<File> {
@@ -29,7 +30,7 @@ pub fn is_privileged() -> bool {
     user() == 0
 }
 
-/// Runs `action` with `pthread_cancel` held off.
+/// Runs `action` with `pthread_cancel` held off, and hidden from ThreadSanitizer.
 ///
 /// The adapter works on the program's threads, and calls `write`, `close` and the like where a real
 /// one has no cancellation point. Unwinding from there would abort the process.
@@ -46,5 +47,25 @@ pub fn uncancellable<T>(action: impl FnOnce() -> T) -> T {
     }
     let mut restore = Restore(0);
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut restore.0);
-    action()
+    unobserved(action)
+}
+
+/// ThreadSanitizer would see the adapter's copies but not its locks. Suppressing each race that it
+/// then finds makes a program a hundred times slower.
+fn unobserved<T>(action: impl FnOnce() -> T) -> T {
+    type Annotation = extern "C" fn(file: &u8, line: c_int);
+    static ANNOTATIONS: LazyLock<[Option<Annotation>; 2]> = LazyLock::new(|| {
+        // SAFETY: the names are C strings, and the functions have this type.
+        [c"AnnotateIgnoreWritesBegin", c"AnnotateIgnoreWritesEnd"].map(|name| unsafe {
+            mem::transmute::<*mut c_void, Option<Annotation>>(libc::dlsym(
+                libc::RTLD_DEFAULT,
+                name.as_ptr(),
+            ))
+        })
+    });
+    let [Some(begin), Some(end)] = *ANNOTATIONS else { return action() };
+    begin(&0, 0);
+    let result = action();
+    end(&0, 0);
+    result
 }

@@ -1,6 +1,6 @@
 //! Why there is no adapter.
 
-use super::Finding;
+use super::finding::Finding;
 
 /// `list` names the entries of a directory below `/sys`, if it exists.
 pub fn explain(list: impl Fn(&str) -> Option<Vec<String>>) -> Finding {

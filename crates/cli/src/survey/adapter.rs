@@ -8,7 +8,7 @@ use bnxt_re::kernel::discovery::SysfsDevice;
 use bnxt_re::{Context, Device, Error, GidEntry};
 use serde::Serialize;
 
-use super::{Finding, Findings};
+use super::finding::{Finding, Findings};
 
 #[derive(Serialize)]
 pub struct Adapter {

@@ -4,7 +4,8 @@ use std::{env, fmt, fs};
 
 use serde::Serialize;
 
-use super::{Finding, row};
+use super::adapter::row;
+use super::finding::Finding;
 
 const KIB: u64 = 1 << 10;
 /// Below this even small queues do not fit.

@@ -248,6 +248,119 @@ static void cancelled_verb(void)
 	CHECK(result == &pair);
 }
 
+static void say_exited(void)
+{
+	puts("exited");
+}
+
+static void *work_after(void *main_thread)
+{
+	OK(pthread_join((pthread_t)main_thread, NULL));
+	/* Long enough for a wrong end of the process to come first. */
+	usleep(100000);
+	if (!context)
+		open_device();
+	struct pair pair = make_pair(RC);
+
+	round_trip(&pair, 8, 0);
+	usleep(100000);
+	puts("worked");
+	return NULL;
+}
+
+static void main_leaves_before_opening(void)
+{
+	pthread_t thread;
+
+	OK(atexit(say_exited));
+	OK(pthread_create(&thread, NULL, work_after, (void *)pthread_self()));
+	pthread_exit(NULL);
+}
+
+static void main_leaves_after_opening(void)
+{
+	open_device();
+	main_leaves_before_opening();
+}
+
+static void *use_a_pair(void *unused)
+{
+	struct pair pair = make_pair(RC);
+
+	for (int i = 0; i < 100; i++) {
+		OK(post_receive(&pair.b, i, target, 64));
+		OK(post_send(&pair.a, i, 64, IBV_SEND_SIGNALED | IBV_SEND_INLINE));
+		SUCCEEDS(pair.a.send_cq, i);
+		SUCCEEDS(pair.b.recv_cq, i);
+	}
+	destroy_end(&pair.a);
+	destroy_end(&pair.b);
+	return unused;
+}
+
+static void two_threads(void)
+{
+	pthread_t thread;
+
+	open_device();
+	OK(pthread_create(&thread, NULL, use_a_pair, NULL));
+	use_a_pair(NULL);
+	OK(pthread_join(thread, NULL));
+	close_device();
+}
+
+static void forked_child_opens(void)
+{
+	open_device();
+	close_device();
+	child = fork();
+	open_device();
+	use_a_pair(NULL);
+	close_device();
+	if (child)
+		join(child);
+}
+
+static void *count_up(void *counter)
+{
+	++*(volatile int *)counter;
+	return NULL;
+}
+
+/* A race and a use after free, for the sanitizers to find. */
+static void own_bugs(void)
+{
+	int *volatile counter = calloc(1, sizeof(*counter));
+	pthread_t thread;
+
+	open_device();
+	OK(pthread_create(&thread, NULL, count_up, counter));
+	usleep(100000);
+	count_up(counter);
+	OK(pthread_join(thread, NULL));
+	free(counter);
+	count_up(counter);
+}
+
+/* As when a Python program imports a wheel after the system's libibverbs has been used. */
+static void second_libibverbs(void)
+{
+	open_device();
+	void *copy = dlopen("./libibverbs-0a1b2c3d.so.1", RTLD_NOW | RTLD_LOCAL);
+
+	CHECK(copy);
+	__typeof__(ibv_get_device_list) *list = dlsym(copy, "ibv_get_device_list");
+	struct ibv_device **devices = list(NULL);
+	Dl_info provider;
+
+	CHECK(devices && devices[0] && devices[0] != context->device);
+	CHECK(context = ibv_open_device(devices[0]));
+	CHECK(dladdr(context->ops.post_send, &provider) && strstr(provider.dli_fname, "libbnxt_re_rs"));
+	CHECK(pd = ibv_alloc_pd(context));
+	CHECK(mr = ibv_reg_mr(pd, source, 2 * HALF, ALL_ACCESS));
+	use_a_pair(NULL);
+}
+
 static void closed_descriptors(void)
 {
 	int files[8];
@@ -345,7 +458,9 @@ int main(int count, char **arguments)
 		SCENARIO(provider), SCENARIO(every_gid), SCENARIO(stream), SCENARIO(killed_peer),
 		SCENARIO(idle), SCENARIO(forked_child), SCENARIO(cancelled_thread),
 		SCENARIO(own_faults), SCENARIO(broken_rules), SCENARIO(cancelled_verb),
-		SCENARIO(closed_descriptors),
+		SCENARIO(closed_descriptors), SCENARIO(main_leaves_before_opening),
+		SCENARIO(main_leaves_after_opening), SCENARIO(two_threads),
+		SCENARIO(forked_child_opens), SCENARIO(own_bugs), SCENARIO(second_libibverbs),
 	};
 
 	for (size_t i = 0; count == 2 && i < COUNT(scenarios); i++) {

@@ -53,3 +53,44 @@ fn the_icrc_is_what_scapy_computes() {
         output.lines().filter_map(|line| line.strip_prefix("icrc ")?.split_once(' ')).collect();
     assert!(pairs.len() >= 5 && pairs.iter().all(|(ours, theirs)| ours == theirs), "{output}");
 }
+
+/// Runs `script`, which starts `./bnxt-re run` itself.
+fn bash(sandbox: &Sandbox, script: &str) -> String {
+    Running::start(sandbox.plain("bash").args(["-ec", script])).finish().success()
+}
+
+#[test]
+fn a_pipe_gets_whole_packets_from_several_processes_and_a_late_start() {
+    let sandbox = Sandbox::with_c_program("scenarios");
+    let program = "sh -c 'sleep 0.2; ./scenarios every_gid & ./scenarios every_gid; wait'";
+    bash(&sandbox, &format!("./bnxt-re run --pcap file {program}"));
+    let in_file = opcodes(&sandbox, "file");
+    for script in [
+        format!("mkfifo fifo; cat fifo >copy & ./bnxt-re run --pcap fifo {program}; wait"),
+        format!("./bnxt-re run --pcap >(cat >copy) {program}; wait $!"),
+    ] {
+        assert_eq!(bash(&sandbox, &script), "");
+        assert_eq!(count(&opcodes(&sandbox, "copy"), DATAGRAM), count(&in_file, DATAGRAM));
+    }
+}
+
+#[test]
+fn a_reader_that_leaves_or_stops_reading_costs_only_the_capture() {
+    let sandbox = Sandbox::with_c_program("scenarios");
+    for reader in ["head -c 100 <fifo >/dev/null", "exec sleep 200 <fifo"] {
+        let script = format!(
+            "rm -f fifo; mkfifo fifo; {reader} &
+            ./bnxt-re run --pcap fifo ./scenarios stream; kill $! 2>/dev/null || true"
+        );
+        assert!(bash(&sandbox, &script).contains("packets are missing from the capture"));
+    }
+}
+
+#[test]
+fn a_nested_run_adds_to_the_capture_and_a_deleted_capture_stops_nothing() {
+    let sandbox = Sandbox::with_c_program("scenarios");
+    sandbox.run(Setup::DEFAULT, "--pcap outer ./bnxt-re run ./scenarios every_gid");
+    assert!(count(&opcodes(&sandbox, "outer"), DATAGRAM) > 0);
+    let script = "./bnxt-re run --pcap gone sh -c 'rm gone; ./scenarios every_gid'";
+    assert!(bash(&sandbox, script).contains("packets are missing from the capture"));
+}

@@ -7,6 +7,7 @@ mod command;
 mod connections;
 mod doctor;
 mod middleware;
+mod process;
 mod python_suite;
 mod scenarios;
 mod selftest;

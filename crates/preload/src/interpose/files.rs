@@ -58,7 +58,7 @@ fn map(
         crate::trap::watch(mapping.as_mut_ptr(), length)?;
         #[cfg(not(target_arch = "x86_64"))]
         {
-            eprintln!("bnxt-re: the stock provider runs on the software adapter on x86-64 only");
+            crate::glue::warn("the stock provider runs on the software adapter on x86-64 only");
             return Err(errno(libc::EOPNOTSUPP));
         }
     }

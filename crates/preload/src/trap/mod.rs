@@ -13,7 +13,7 @@ use libc::{siginfo_t, ucontext_t};
 use parking_lot::RwLock;
 
 use crate::exports::tell_adapter;
-use crate::glue::set_errno;
+use crate::glue::{set_errno, warn};
 use crate::process::{PerProcess, Process};
 
 /// The fault's code when the page is mapped but forbids the access.
@@ -69,7 +69,7 @@ unsafe fn ring(info: &siginfo_t, context: &mut ucontext_t) -> bool {
     let instruction = registers[libc::REG_RIP as usize] as *const u8;
     // SAFETY: the processor has just fetched these bytes.
     let Some(store) = store::decode(|index| unsafe { instruction.add(index).read() }) else {
-        eprintln!("bnxt-re: the doorbell write at {instruction:p} is not one 64-bit mov");
+        warn(format_args!("the doorbell write at {instruction:p} is not one 64-bit mov"));
         return false;
     };
     let value = registers[store.source] as u64;

@@ -1,12 +1,17 @@
-//! Frames written to a pcap file, which several processes may share.
+//! Frames written to a pcap file or a FIFO, which several processes may share.
+#![expect(unsafe_code, reason = "calls fcntl and ioctl on a pipe")]
 
+use std::ffi::c_int;
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::time::SystemTime;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant, SystemTime};
+use std::{process, thread};
 
 use crate::log::warn_once;
 use crate::reserved::Reserved;
@@ -25,27 +30,73 @@ const VARIANT_IPV4: [usize; 7] = [1, 8, 10, 11, 26, 27, 32];
 /// Likewise the traffic class, flow label, hop limit, UDP checksum and congestion byte.
 const VARIANT_IPV6: [usize; 7] = [1, 2, 3, 7, 46, 47, 52];
 
-/// A pcap file that frames are appended to.
+/// The most that Linux lets any user's pipe hold.
+const PIPE_BYTES: c_int = 1 << 20;
+/// How long a pipe's reader may hold the adapter up. Peers' QPs time out if that is much longer.
+const READER_PATIENCE: Duration = Duration::from_millis(100);
+/// Above the numbers that shells and programs pick for `dup2`.
+const HELD_DESCRIPTOR: c_int = 200;
+
+/// A pcap file or a pipe that frames are appended to.
 #[derive(Clone, Debug)]
 pub struct Capture {
     file: Arc<Reserved<File>>,
     id: u64,
+    /// For a pipe: whether its reader has fallen behind, or left.
+    reader_is_late: Option<Arc<AtomicBool>>,
 }
 
 impl Capture {
-    /// Starts an empty capture at `path`, in place of any file there.
+    /// Starts an empty capture at `path`, in place of any file there. For a FIFO, it waits for a
+    /// reader.
     pub fn create(path: &Path) -> io::Result<Self> {
         let header = [MAGIC_NANOSECONDS, VERSION_2_4, 0, 0, SNAPSHOT_LENGTH, LINKTYPE_RAW_IP];
-        std::fs::write(path, header.map(u32::to_le_bytes).as_flattened())?;
-        Self::append(path)
+        let first = File::create(path)?;
+        let capture = Self::append(path)?;
+        (&first).write_all(header.map(u32::to_le_bytes).as_flattened())?;
+        Ok(capture)
+    }
+
+    /// As [`create`](Self::create), for the programs that this process is about to start. Gives
+    /// the path at which they find it, whatever their working directory and descriptors.
+    pub fn start(path: &Path) -> io::Result<PathBuf> {
+        let capture = Self::create(path)?;
+        if capture.reader_is_late.is_none() {
+            return path.canonicalize();
+        }
+        // The reader sees the end once no writer is left, so this copy outlasts `exec`.
+        let fd = capture.file.as_raw_fd();
+        // SAFETY: these commands take a number.
+        let held = unsafe {
+            libc::fcntl(fd, libc::F_SETPIPE_SZ, PIPE_BYTES);
+            libc::fcntl(fd, libc::F_DUPFD, HELD_DESCRIPTOR)
+        };
+        if held < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // A shell's `>(command)` has no name but its descriptor's.
+        Ok(path
+            .canonicalize()
+            .unwrap_or_else(|_| format!("/proc/{}/fd/{held}", process::id()).into()))
+    }
+
+    /// Adds to a capture that another process has started. If that has gone, it says so.
+    pub fn join(path: &Path) -> Option<Self> {
+        let explain = |error: &_| explain_gap(format_args!("{}: {error}", path.display()));
+        Self::append(path).inspect_err(explain).ok()
     }
 
     /// Adds to a capture that [`create`](Self::create) started, perhaps in another process.
     pub fn append(path: &Path) -> io::Result<Self> {
-        let file = File::options().append(true).open(path)?;
-        let metadata = file.metadata()?;
-        let id = metadata.dev().rotate_left(u32::BITS) ^ metadata.ino();
-        Ok(Self { file: Arc::new(Reserved::new(file)), id })
+        let metadata = path.metadata()?;
+        let is_pipe = metadata.file_type().is_fifo();
+        // A pipe that is open for reading too opens at once, and never gives the program SIGPIPE.
+        let file = File::options().append(true).read(is_pipe).open(path)?;
+        Ok(Self {
+            file: Arc::new(Reserved::new(file)),
+            id: metadata.dev().rotate_left(u32::BITS) ^ metadata.ino(),
+            reader_is_late: is_pipe.then(Arc::default),
+        })
     }
 
     /// The same for every capture to one file.
@@ -53,7 +104,9 @@ impl Capture {
         self.id
     }
 
-    pub(super) fn record(&self, frame: &[u8]) {
+    /// Adds a RoCE packet, given from its IP header on.
+    #[doc(hidden)]
+    pub fn record(&self, frame: &[u8]) {
         let Some((covered, _)) = frame.split_last_chunk::<ICRC_BYTES>() else {
             return;
         };
@@ -63,10 +116,40 @@ impl Capture {
         let header = header.map(u32::to_le_bytes);
         // One write, so that the records of several processes never mix.
         let record = [header.as_flattened(), covered, &icrc(covered).to_le_bytes()].concat();
-        if let Err(error) = (&**self.file).write_all(&record) {
-            static TOLD: AtomicBool = AtomicBool::new(false);
-            warn_once(&TOLD, format_args!("packets are missing from the capture: {error}"));
+        let outcome = match &self.reader_is_late {
+            Some(is_late) => write_to_pipe(&self.file, &record, is_late),
+            None => (&**self.file).write_all(&record),
+        };
+        outcome.unwrap_or_else(explain_gap);
+    }
+}
+
+fn explain_gap(why: impl Display) {
+    static TOLD: AtomicBool = AtomicBool::new(false);
+    warn_once(&TOLD, format_args!("packets are missing from the capture: {why}"));
+}
+
+/// Writes all of `record` or none. A pipe would mix records of more than a page, hence the lock.
+fn write_to_pipe(mut pipe: &File, record: &[u8], reader_is_late: &AtomicBool) -> io::Result<()> {
+    let start = Instant::now();
+    while !(has_room(pipe) && pipe.try_lock().is_ok()) {
+        if reader_is_late.load(Relaxed) || start.elapsed() > READER_PATIENCE {
+            reader_is_late.store(true, Relaxed);
+            return Err(io::Error::other("its reader has left, or does not keep up"));
         }
+        thread::sleep(Duration::from_micros(100));
+    }
+    reader_is_late.store(false, Relaxed);
+    pipe.write_all(record).and(pipe.unlock())
+}
+
+/// A pipe's pages may be only half used, and other processes may write at the same moment.
+fn has_room(pipe: &File) -> bool {
+    let mut unread: c_int = 0;
+    // SAFETY: `FIONREAD` stores one `int`, and the other command takes nothing.
+    unsafe {
+        libc::ioctl(pipe.as_raw_fd(), libc::FIONREAD, &raw mut unread);
+        unread <= libc::fcntl(pipe.as_raw_fd(), libc::F_GETPIPE_SZ) / 4
     }
 }
 

@@ -100,8 +100,13 @@ impl State {
         self.objects.lock().entry(object.addr()).and_modify(|entry| entry.qp = Arc::downgrade(qp));
     }
 
-    pub fn live_qps(&self) -> Vec<Arc<Qp<()>>> {
-        self.objects.lock().values().filter_map(|entry| entry.qp.upgrade()).collect()
+    /// Visits the QPs under the table's lock, so that none outlives its destroy and its domain.
+    pub fn for_each_qp(&self, visit: impl Fn(&Qp<()>)) {
+        self.objects
+            .lock()
+            .values()
+            .filter_map(|entry| entry.qp.upgrade())
+            .for_each(|qp| visit(&qp));
     }
 
     /// Frees an object that the kernel has destroyed.

@@ -232,7 +232,7 @@ unsafe extern "C" fn async_event(context: *mut ibv_context, event: &ibv_async_ev
         unsafe {
             match kind {
                 event::DEVICE_FATAL => {
-                    Context::state(context).live_qps().iter().for_each(|qp| qp.note_event(kind))
+                    Context::state(context).for_each_qp(|qp| qp.note_event(kind))
                 }
                 _ if event::QP_FAILURES.contains(&kind) => {
                     Qp::state(element.cast()).qp.note_event(kind)

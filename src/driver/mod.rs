@@ -16,7 +16,7 @@ use crate::abi;
 use crate::abi::capabilities::Capabilities;
 use crate::abi::driver::ResizeCqRequest;
 use crate::abi::hardware::Cqe;
-use crate::abi::qp_state::QpState;
+use crate::abi::qp_state::{QpMask, QpState};
 use crate::abi::uverbs::{AhAttr, CreateCq, CreateQp, CreateSrq, ExModifyQp};
 use crate::error::{Error, Result};
 use crate::kernel::object::Object;
@@ -136,6 +136,14 @@ pub fn check_abi(abi: u32) -> Result<()> {
         "kernel ABI {abi} is unknown; this provider serves Linux's driver (ABI 1) and Broadcom's (6 to 8)"
     );
     Err(Error::unsupported("open_device", reason))
+}
+
+/// Some drivers would drop a rate limit that they do not have, and report success.
+fn check_rate_limit(command: &ExModifyQp, supported: bool) -> Result<()> {
+    if supported || command.base.attr_mask & QpMask::RATE_LIMIT.bits() == 0 {
+        return Ok(());
+    }
+    Err(Error::unsupported("modify_qp", "this adapter or kernel has no rate limits"))
 }
 
 fn check_cqe_size(bytes: u32) -> Result<()> {

@@ -8,7 +8,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Doorbells, Driver, Extensions, NewQueue, Opened, QpRings, check_cqe_size, methods};
+use super::{
+    Doorbells, Driver, Extensions, NewQueue, Opened, QpRings, check_cqe_size, check_rate_limit,
+    methods,
+};
 use crate::abi::capabilities::{Capabilities, Chip, WqeMode};
 use crate::abi::driver::*;
 use crate::abi::qp_state::QpState;
@@ -35,6 +38,7 @@ struct Upstream {
     shared_page: Mutex<Page>,
     pacing: Option<Arc<Pacing>>,
     push: bool,
+    is_broadcoms: bool,
 }
 
 pub fn open(uverbs: &Arc<Uverbs>) -> Result<Opened> {
@@ -43,12 +47,13 @@ pub fn open(uverbs: &Arc<Uverbs>) -> Result<Opened> {
     let capabilities = negotiate(&reply)?;
     let shared_page = Mutex::new(uverbs.map_page("open_device", SHARED_PAGE, true)?);
     let pacing = (reply.comp_mask & offers::PACING != 0).then(|| methods::pacing(uverbs, PACING));
+    let is_broadcoms = reply.comp_mask & offers::BROADCOM != 0;
     let driver = Upstream {
         uverbs: uverbs.clone(),
         shared_page,
         pacing: pacing.transpose()?.map(Arc::new),
-        push: reply.comp_mask & (offers::PUSH | offers::BROADCOM) == offers::PUSH
-            && capabilities.chip != Chip::P4,
+        is_broadcoms,
+        push: reply.comp_mask & offers::PUSH != 0 && !is_broadcoms && capabilities.chip != Chip::P4,
     };
     Ok(Opened { driver: Arc::new(driver), capabilities, async_events, completion_vectors })
 }
@@ -125,6 +130,8 @@ impl Driver for Upstream {
     }
 
     fn modify_qp(&self, command: &ExModifyQp, _: QpState) -> Result<()> {
+        // Linux refuses for itself.
+        check_rate_limit(command, !self.is_broadcoms)?;
         self.uverbs.modify_qp(command)
     }
 

@@ -7,14 +7,17 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Doorbells, Driver, Extensions, NewQueue, Opened, QpRings, check_cqe_size, methods};
+use super::{
+    Doorbells, Driver, Extensions, NewQueue, Opened, QpRings, check_cqe_size, check_rate_limit,
+    methods,
+};
 use crate::abi::capabilities::{Capabilities, Chip, WqeMode};
 use crate::abi::driver::{AH_ID_OFFSET, ContextRequest, HAS_TOGGLE_PAGE, SHARED_PAGE};
 use crate::abi::driver::{alloc_page, toggle_page};
 use crate::abi::qp_state::{QpMask, QpState};
 use crate::abi::uverbs::{AhAttr, CreateCq, CreateQp, CreateSrq, ExModifyQp, PORT};
 use crate::abi::vendor::*;
-use crate::error::{Result, within};
+use crate::error::{Error, Result, within};
 use crate::kernel::linux::page_size;
 use crate::kernel::object::Object;
 use crate::kernel::pages::{Page, TogglePage};
@@ -26,7 +29,7 @@ struct Vendor {
     uverbs: Arc<Uverbs>,
     abi: u32,
     bits: &'static Bits,
-    chip: Chip,
+    capabilities: Capabilities,
     context: ContextReply,
     /// ABI 6 only. ABI 7 would map physical page 0 at its offset.
     shared_page: Option<Mutex<Page>>,
@@ -57,7 +60,7 @@ pub fn open(uverbs: &Arc<Uverbs>, abi: u32) -> Result<Opened> {
     };
     let shared_page = (abi == 6).then(|| uverbs.map_page("open_device", SHARED_PAGE, true));
     let shared_page = shared_page.transpose()?.map(Mutex::new);
-    let driver = Vendor { uverbs: uverbs.clone(), abi, bits, chip, context, shared_page };
+    let driver = Vendor { uverbs: uverbs.clone(), abi, bits, capabilities, context, shared_page };
     Ok(Opened { driver: Arc::new(driver), capabilities, async_events, completion_vectors })
 }
 
@@ -104,7 +107,7 @@ impl Vendor {
     }
 
     fn pacing(&self, keys: &Keys) -> Result<Pacing> {
-        let (uverbs, layout) = (&self.uverbs, pacing_layout(self.chip));
+        let (uverbs, layout) = (&self.uverbs, pacing_layout(self.capabilities.chip));
         if self.abi == 8 {
             return methods::pacing(uverbs, layout);
         }
@@ -204,7 +207,7 @@ impl Driver for Vendor {
 
     fn modify_qp(&self, command: &ExModifyQp, state: QpState) -> Result<()> {
         let (mut command, mask) = (*command, QpMask::from_bits_retain(command.base.attr_mask));
-        // Releases before 233 would lower it in silence, and every PSN that we count would be wrong.
+        // Releases 229 and 230 would lower it in silence, and every PSN that we count would be wrong.
         if mask.contains(QpMask::PATH_MTU) {
             let link = self.uverbs.query_port(PORT)?.base.active_mtu;
             within(
@@ -214,8 +217,15 @@ impl Driver for Vendor {
                 1..=link.max(1).into(),
             )?;
         }
-        // The driver takes a rate only with a state.
+        check_rate_limit(&command, self.capabilities.rate_limit)?;
+        // The driver takes a rate only with a move to RTS.
         if mask.contains(QpMask::RATE_LIMIT) && !mask.contains(QpMask::STATE) {
+            if state != QpState::ReadyToSend {
+                return Err(Error::invalid(
+                    "modify_qp",
+                    "this kernel driver sets a rate only in RTS",
+                ));
+            }
             command.base.attr_mask |= QpMask::STATE.bits();
             command.base.qp_state = state as u8;
         }

@@ -18,7 +18,19 @@ pub fn ensure_heap_room(verb: &'static str, requests: u32) -> Result<()> {
     const PER_REQUEST: usize = 128;
     const PER_OBJECT: usize = 512;
     let bytes = SMALL_ALLOCATIONS + requests as usize * PER_REQUEST + Object::count() * PER_OBJECT;
-    MmapOptions::new().len(bytes).map_anon().map(drop).map_err(Error::kernel(verb))
+    // SAFETY: the calls touch only the new mapping, to which nothing refers.
+    let fits = unsafe {
+        // It is made writable only once it is unlocked, or `mlockall` would have it all faulted in.
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        let start = libc::mmap(std::ptr::null_mut(), bytes, libc::PROT_NONE, flags, -1, 0);
+        start != libc::MAP_FAILED && {
+            libc::munlock(start, bytes);
+            let status = libc::mprotect(start, bytes, libc::PROT_READ | libc::PROT_WRITE);
+            libc::munmap(start, bytes);
+            status == 0
+        }
+    };
+    if fits { Ok(()) } else { Err(Error::from_errno(verb, libc::ENOMEM)) }
 }
 
 /// A program's own source of ring memory.

@@ -155,18 +155,19 @@ fn check_cqe_size(bytes: u32) -> Result<()> {
 }
 
 impl Doorbells {
-    /// Maps the doorbell page at `offset`. `push` is the write-combining page, with its DPI.
-    fn map(
+    /// `push` is the write-combining page with its DPI, if the driver offers one.
+    fn new(
         uverbs: &Uverbs,
-        offset: u64,
+        page: Page,
         pacing: Option<Arc<Pacing>>,
-        push: impl FnOnce() -> Option<Result<(Page, u32)>>,
-    ) -> Result<Self> {
-        let page = uverbs.map_page("alloc_pd", offset, true)?;
+        push: Option<Result<(Page, u32)>>,
+    ) -> Self {
         let page = DoorbellPage { page, pacing, callback: uverbs.file().doorbell_callback() };
         // Push only saves time, and the adapter has few such pages: do without if need be.
-        let push = push().and_then(Result::ok).filter(|(_, dpi)| *dpi != 0);
-        let push = push.map(|(page, dpi)| Arc::new(PushPage::new(page, dpi)));
-        Ok(Self { page: Arc::new(page), push })
+        let push = push.and_then(Result::ok).filter(|(_, dpi)| *dpi != 0);
+        Self {
+            page: Arc::new(page),
+            push: push.map(|(page, dpi)| Arc::new(PushPage::new(page, dpi))),
+        }
     }
 }

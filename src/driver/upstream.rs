@@ -102,9 +102,14 @@ impl Driver for Upstream {
         let (pd, reply): (_, PdReply) = self.uverbs.alloc_pd()?;
         if doorbells.is_none() {
             let offset = u64::from_ne_bytes(reply.doorbell_offset);
+            let page = self.uverbs.map_page("alloc_pd", offset, true)?;
             let alloc = || methods::alloc_page(&self.uverbs, "alloc_pd", alloc_page::TYPE_PUSH);
-            let push = || self.push.then(alloc);
-            *doorbells = Some(Doorbells::map(&self.uverbs, offset, self.pacing.clone(), push)?);
+            *doorbells = Some(Doorbells::new(
+                &self.uverbs,
+                page,
+                self.pacing.clone(),
+                self.push.then(alloc),
+            ));
         }
         Ok(pd)
     }

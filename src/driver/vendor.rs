@@ -22,7 +22,7 @@ use crate::kernel::linux::page_size;
 use crate::kernel::object::Object;
 use crate::kernel::pages::{Page, TogglePage};
 use crate::kernel::uverbs::Uverbs;
-use crate::queue::memory::Pages;
+use crate::queue::memory::{Pages, locks_new_mappings};
 use crate::queue::pacing::{Pacing, PacingLayout, Setting};
 
 struct Vendor {
@@ -58,10 +58,20 @@ pub fn open(uverbs: &Arc<Uverbs>, abi: u32) -> Result<Opened> {
         rate_limit: abi > 6 && methods::query_extensions(uverbs).is_ok_and(has_rates),
         max_cq_depth: context.max_cq_depth,
     };
-    let shared_page = (abi == 6).then(|| uverbs.map_page("open_device", SHARED_PAGE, true));
+    let shared_page = (abi == 6).then(|| map_page(uverbs, "open_device", SHARED_PAGE, true));
     let shared_page = shared_page.transpose()?.map(Mutex::new);
     let driver = Vendor { uverbs: uverbs.clone(), abi, bits, capabilities, context, shared_page };
     Ok(Opened { driver: Arc::new(driver), capabilities, async_events, completion_vectors })
+}
+
+/// Maps a page under ABI 6 or 7, which take any locked mapping for a page of doorbell copies.
+fn map_page(uverbs: &Uverbs, verb: &'static str, key: u64, writable: bool) -> Result<Page> {
+    if locks_new_mappings().map_err(Error::kernel(verb))? {
+        let reason = "this kernel driver can crash once `mlockall` locks new mappings; \
+                      leave MCL_FUTURE out, or call it after the queues are made";
+        return Err(Error::unsupported(verb, reason));
+    }
+    uverbs.map_page(verb, key, writable)
 }
 
 /// Where a context's pages are. ABI 8 has only the first, and asks for the others by ioctl.
@@ -99,11 +109,14 @@ impl Vendor {
         let pacing = has(self.bits.pacing).then(|| self.pacing(keys)).transpose()?;
         let push_page = || match self.abi {
             8 => methods::alloc_page(&self.uverbs, "alloc_pd", alloc_page::TYPE_PUSH),
-            _ => Ok((self.uverbs.map_page("alloc_pd", keys.push, true)?, keys.push_dpi)),
+            _ => Ok((map_page(&self.uverbs, "alloc_pd", keys.push, true)?, keys.push_dpi)),
         };
-        let push =
-            || (has(HAS_PUSH_PAGE) && self.context.push_mode == PUSH_MODE_WCB).then(push_page);
-        Doorbells::map(&self.uverbs, keys.doorbell, pacing.map(Arc::new), push)
+        let push = (has(HAS_PUSH_PAGE) && self.context.push_mode == PUSH_MODE_WCB).then(push_page);
+        let page = match self.abi {
+            8 => self.uverbs.map_page("alloc_pd", keys.doorbell, true),
+            _ => map_page(&self.uverbs, "alloc_pd", keys.doorbell, true),
+        };
+        Ok(Doorbells::new(&self.uverbs, page?, pacing.map(Arc::new), push))
     }
 
     fn pacing(&self, keys: &Keys) -> Result<Pacing> {
@@ -111,8 +124,8 @@ impl Vendor {
         if self.abi == 8 {
             return methods::pacing(uverbs, layout);
         }
-        let data = uverbs.map_page("alloc_pd", keys.pacing_data, false)?;
-        let registers = uverbs.map_page("alloc_pd", keys.pacing_register, true)?;
+        let data = map_page(uverbs, "alloc_pd", keys.pacing_data, false)?;
+        let registers = map_page(uverbs, "alloc_pd", keys.pacing_register, true)?;
         let alarm_cq = self.create_alarm_cq();
         let alarm =
             move |uverbs: &Uverbs| _ = alarm_cq.as_ref().map(|cq| uverbs.poll_cq(cq.handle()));
@@ -143,7 +156,7 @@ impl Vendor {
         key: u64,
     ) -> Result<Option<TogglePage>> {
         let by_method = || methods::toggle_page(&self.uverbs, verb, queue_type, id);
-        let by_key = || Ok(TogglePage::new(self.uverbs.map_page(verb, key, false)?, 0, ()));
+        let by_key = || Ok(TogglePage::new(map_page(&self.uverbs, verb, key, false)?, 0, ()));
         match self.abi {
             8 => (comp_mask & HAS_TOGGLE_PAGE != 0).then(by_method),
             _ => (key != 0).then(by_key),

@@ -33,6 +33,11 @@ pub fn ensure_heap_room(verb: &'static str, requests: u32) -> Result<()> {
     if fits { Ok(()) } else { Err(Error::from_errno(verb, libc::ENOMEM)) }
 }
 
+/// Whether the process has called `mlockall` with `MCL_FUTURE`. Locked pages cannot be discarded.
+pub fn locks_new_mappings() -> io::Result<bool> {
+    Ok(Pages::map(page_size())?.advise(libc::MADV_DONTNEED).is_err())
+}
+
 /// A program's own source of ring memory.
 pub trait Allocator: Send + Sync {
     /// That many bytes, which are whole pages. `None` leaves it to the library.

@@ -6,6 +6,8 @@ use std::os::fd::AsFd;
 
 use memmap2::MmapRaw;
 
+use super::pages::Page;
+
 /// A machine's RDMA devices, as sysfs and `/dev/infiniband` show them.
 pub trait Host: Send + Sync {
     /// Reads the file at `path` below `/sys`, such as `class/infiniband_verbs/abi_version`.
@@ -36,6 +38,12 @@ pub trait DeviceFile: AsFd + Send + Sync {
 
     /// A shared `mmap(2)`.
     fn map(&self, offset: u64, length: usize, writable: bool) -> io::Result<MmapRaw>;
+
+    /// A writable `mmap(2)` with `MAP_LOCKED`, by which Broadcom's driver knows a page of doorbell
+    /// copies. To other drivers the flag means nothing.
+    fn map_locked(&self, offset: u64, length: usize) -> io::Result<Page> {
+        self.map(offset, length, true).map(Page::from)
+    }
 
     /// The software adapter's stand-in for doorbell stores. Hardware has none.
     fn doorbell_callback(&self) -> Option<Box<dyn DoorbellCallback>>;

@@ -9,6 +9,7 @@ use std::path::Path;
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::boundary::{DOORBELL_SYMBOL, DeviceFile, DoorbellCallback, Host};
+use super::pages::Page;
 use crate::abi::ioctl;
 
 /// This machine.
@@ -60,6 +61,10 @@ impl<F: AsFd + Send + Sync> DeviceFile for Node<F> {
         let mut options = MmapOptions::new();
         options.offset(offset).len(length);
         if writable { options.map_raw(fd) } else { options.map_raw_read_only(fd) }
+    }
+
+    fn map_locked(&self, offset: u64, length: usize) -> io::Result<Page> {
+        Page::map_locked(self.as_fd(), offset, length)
     }
 
     fn doorbell_callback(&self) -> Option<Box<dyn DoorbellCallback>> {

@@ -1,16 +1,50 @@
 //! Pages that the kernel driver or the device shares with a context.
 #![expect(unsafe_code, reason = "device pages")]
 
+use std::io;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
 use memmap2::MmapRaw;
 
 /// One mapped page of the kernel or the device.
-pub struct Page(pub(super) MmapRaw);
+pub struct Page {
+    address: usize,
+    bytes: usize,
+}
+
+impl From<MmapRaw> for Page {
+    /// The mapping must start at a page boundary.
+    fn from(mapping: MmapRaw) -> Self {
+        let mapping = ManuallyDrop::new(mapping);
+        Self { address: mapping.as_mut_ptr().expose_provenance(), bytes: mapping.len() }
+    }
+}
+
+impl Drop for Page {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and whoever has a pointer into it keeps the page.
+        unsafe { libc::munmap(self.at::<u8>(0).cast(), self.bytes) };
+    }
+}
 
 impl Page {
+    /// A shared, writable mapping with `MAP_LOCKED`, which memmap2 does not offer.
+    pub(super) fn map_locked(fd: BorrowedFd<'_>, offset: u64, bytes: usize) -> io::Result<Self> {
+        use libc::{MAP_FAILED, MAP_LOCKED, MAP_SHARED, PROT_READ, PROT_WRITE};
+        let (protection, flags) = (PROT_READ | PROT_WRITE, MAP_SHARED | MAP_LOCKED);
+        let (fd, offset) = (fd.as_raw_fd(), offset.cast_signed());
+        // SAFETY: the kernel chooses a free address.
+        match unsafe { libc::mmap(std::ptr::null_mut(), bytes, protection, flags, fd, offset) } {
+            MAP_FAILED => Err(io::Error::last_os_error()),
+            start => Ok(Self { address: start.expose_provenance(), bytes }),
+        }
+    }
+
     /// The address of the `T` at `offset`, taken modulo the page size and aligned down.
     pub fn at<T>(&self, offset: usize) -> *mut T {
-        let offset = offset % self.0.len() / size_of::<T>() * size_of::<T>();
-        self.0.as_mut_ptr().wrapping_add(offset).cast()
+        let step = size_of::<T>();
+        std::ptr::with_exposed_provenance_mut(self.address + offset % self.bytes / step * step)
     }
 
     /// One 32-bit read, as registers need.

@@ -44,7 +44,7 @@ impl Uverbs {
     }
 
     pub fn map_page(&self, verb: &'static str, offset: u64, writable: bool) -> Result<Page> {
-        self.file.map(offset, page_size(), writable).map(Page).map_err(Error::kernel(verb))
+        self.file.map(offset, page_size(), writable).map(Page::from).map_err(Error::kernel(verb))
     }
 
     /// # Safety

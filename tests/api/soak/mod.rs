@@ -2,6 +2,7 @@
 //!
 //! `BNXT_RE_SOAK_REQUESTS` sets how many requests each profile gets, and `BNXT_RE_SOAK_SEED` the seed.
 
+mod ledger;
 mod model;
 mod traffic;
 
@@ -9,6 +10,7 @@ use bnxt_re_sim::{Adapter, Profile};
 use fastrand::Rng;
 
 use crate::support::*;
+use ledger::Ledger;
 use traffic::{Connection, Supplies};
 
 /// What tables that have not reached their working size may still add.
@@ -58,4 +60,24 @@ fn under_loss_errors_and_resets_each_request_ends_once_and_memory_stays_flat() {
             scope.spawn(move || soak(profile, 0.002, seed, requests));
         }
     });
+}
+
+#[test]
+fn under_loss_every_buffer_of_an_arena_comes_back_once() {
+    // Lending and exposing are commands, which cost more than requests do.
+    let requests = setting("BNXT_RE_SOAK_REQUESTS", 50_000) / 5;
+    for (seed, &profile) in (setting("BNXT_RE_SOAK_SEED", 0)..).zip(Profile::ALL) {
+        on_adapter(Adapter::builder(profile).loss(0.002).seed(seed).build().unwrap(), |rig| {
+            let mut ledger = Ledger::new(rig, seed);
+            while ledger.requests < requests {
+                ledger.round();
+            }
+            println!(
+                "seed {seed}: {} requests, {} datagrams came",
+                ledger.requests, ledger.datagrams
+            );
+            assert!(ledger.datagrams > 0);
+            ledger.close();
+        });
+    }
 }

@@ -40,21 +40,8 @@ impl Library {
 
     /// The shared objects in this process whose file names contain `part`, oldest first.
     pub fn loaded(part: &str) -> Vec<Self> {
-        extern "C" fn note(info: *mut libc::dl_phdr_info, _: usize, names: *mut c_void) -> c_int {
-            // SAFETY: the loader passes an object with a name, and the vector below.
-            unsafe {
-                (*names.cast::<Vec<CString>>()).push(CStr::from_ptr((*info).dlpi_name).into())
-            };
-            0
-        }
-        let mut names = Vec::<CString>::new();
-        // SAFETY: the callback takes its argument for this vector.
-        unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut names).cast()) };
-        names.retain(|name| {
-            path(name).file_name().is_some_and(|it| it.to_string_lossy().contains(part))
-        });
         let open = |name: &CString| Self::open(name, libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        names.iter().filter_map(open).collect()
+        loaded_names(part).iter().filter_map(open).collect()
     }
 
     /// The function `name`, in its default version.
@@ -76,6 +63,26 @@ impl Library {
         // SAFETY: the handle is open, and the caller vouches for the type.
         unsafe { as_function(libc::dlvsym(self.0.as_ptr(), name.as_ptr(), version.as_ptr())) }
     }
+}
+
+/// The files of the shared objects that [`Library::loaded`] gives.
+pub fn loaded_files(part: &str) -> Vec<PathBuf> {
+    loaded_names(part).iter().map(|name| path(name).into()).collect()
+}
+
+fn loaded_names(part: &str) -> Vec<CString> {
+    extern "C" fn note(info: *mut libc::dl_phdr_info, _: usize, names: *mut c_void) -> c_int {
+        // SAFETY: the loader passes an object with a name, and the vector below.
+        unsafe { (*names.cast::<Vec<CString>>()).push(CStr::from_ptr((*info).dlpi_name).into()) };
+        0
+    }
+    let mut names = Vec::<CString>::new();
+    // SAFETY: the callback takes its argument for this vector.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut names).cast()) };
+    names.retain(|name| {
+        path(name).file_name().is_some_and(|it| it.to_string_lossy().contains(part))
+    });
+    names
 }
 
 unsafe fn as_function<F>(address: *mut c_void) -> Option<F> {

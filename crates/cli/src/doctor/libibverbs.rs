@@ -1,15 +1,18 @@
 //! What C programs get: the library, and the provider that it picks for each adapter.
 
-use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::{fmt, fs, slice};
 
 use bnxt_re::Chip;
+use bnxt_re::abi::driver::ABI_VERSION;
 use bnxt_re::abi::libibverbs::{DECLINING, release_in_name};
+use bnxt_re::driver::check_abi;
 use serde::Serialize;
 
 use super::probe::{self, Answer, Pick};
 use crate::ibverbs::child;
 use crate::libraries;
+use crate::survey::driver::{Kind, Release};
 use crate::survey::{Adapter, Finding, Findings, row};
 
 /// The first rdma-core whose provider knows P7. Older ones take it for a P4.
@@ -22,6 +25,9 @@ pub struct Libibverbs {
     messages: Vec<String>,
     #[serde(skip)]
     picks: Vec<Pick>,
+    /// Stock and Broadcom's library, as far as it has loaded them.
+    #[serde(skip)]
+    candidates: Vec<Provider>,
     /// Why our provider does not serve it.
     #[serde(skip)]
     declined: Option<String>,
@@ -32,6 +38,8 @@ pub struct Provider {
     /// As `run --provider` names them, or `other`.
     kind: &'static str,
     file: PathBuf,
+    /// If it is Broadcom's library.
+    broadcom_release: Option<Release>,
 }
 
 impl Libibverbs {
@@ -58,7 +66,10 @@ impl Libibverbs {
         let declined = (declined.last())
             .and_then(|line| Some(line.split_once(&format!("{DECLINING}: "))?.1.to_owned()));
         match answer {
-            Answer::Loaded { file, picks } => Ok(Self { file, messages, picks, declined }),
+            Answer::Loaded { file, picks, candidates } => {
+                let candidates = candidates.iter().map(|file| Provider::new("bnxt_re", file));
+                Ok(Self { file, messages, picks, candidates: candidates.collect(), declined })
+            }
             Answer::NotLoaded(why) => Err(Finding::warning(
                 "no-libibverbs",
                 format!("C programs cannot use RDMA: {why}"),
@@ -70,11 +81,55 @@ impl Libibverbs {
     /// The provider that it has picked for `adapter`, whose findings get what is wrong with that.
     pub fn provider_of(&self, adapter: &mut Adapter) -> Option<Provider> {
         let pick = self.picks.iter().find(|pick| pick.device == adapter.name);
-        // A fault that is already named would only be named again.
-        if let Some(context) = &adapter.context {
-            adapter.findings.0.extend(self.judge(pick, context.chip()));
+        let provider = pick.map(Provider::from);
+        // Nothing more is said of an adapter that does not open, since the cause is named already.
+        let finding =
+            (self.mismatch(adapter, provider.as_ref(), pick.and_then(|it| it.error.as_ref())))
+                .or_else(|| self.judge(pick, adapter.context.as_ref()?.chip()));
+        adapter.findings.0.extend(finding);
+        provider
+    }
+
+    /// Stock needs Linux's driver, and Broadcom's library needs Broadcom's driver of its release.
+    fn mismatch(
+        &self,
+        adapter: &Adapter,
+        picked: Option<&Provider>,
+        error: Option<&String>,
+    ) -> Option<Finding> {
+        let (driver, abi) = (&adapter.driver, adapter.kernel_abi);
+        let libraries = picked.map_or(&self.candidates[..], slice::from_ref);
+        let fits = |library: &Provider| match (&library.broadcom_release, &driver.release) {
+            (Some(library), Some(driver)) => library.goes_with(driver),
+            (Some(_), None) => driver.kind == Kind::Broadcom && picked.is_some(),
+            (None, _) => library.kind != "stock" || abi == ABI_VERSION,
+        };
+        // An unknown ABI has a finding of its own.
+        if libraries.is_empty() || libraries.iter().any(fits) || check_abi(abi).is_err() {
+            return None;
         }
-        pick.map(Provider::from)
+        let names: Vec<_> = libraries.iter().map(Provider::description).collect();
+        let pair = format!(
+            "the kernel has {driver} (ABI {abi}), which does not go with {}",
+            names.join(" or ")
+        );
+        let own = match (driver.kind, &driver.release) {
+            (Kind::Linux, _) => "rdma-core's provider in place of Broadcom's".to_owned(),
+            (Kind::Broadcom, Some(release)) => format!("Broadcom's libbnxt_re {release}"),
+            (Kind::Broadcom, None) => "the libbnxt_re that came with the driver".to_owned(),
+        };
+        let remedy = format!(
+            "{}, as this project's provider serves either driver; or install {own}",
+            how_to_opt_in()
+        );
+        const CODE: &str = "library-mismatch";
+        Some(match (picked, error) {
+            (None, _) => {
+                Finding::error(CODE, format!("{pair}, so C programs do not see it"), remedy)
+            }
+            (Some(_), Some(error)) => Finding::error(CODE, format!("{pair}: {error}"), remedy),
+            (Some(_), None) => Finding::warning(CODE, pair, remedy),
+        })
     }
 
     fn judge(&self, pick: Option<&Pick>, chip: Chip) -> Option<Finding> {
@@ -111,15 +166,30 @@ fn how_to_opt_in() -> String {
     }
 }
 
-impl From<&Pick> for Provider {
-    fn from(pick: &Pick) -> Self {
-        let kind = match pick.name.as_str() {
+impl Provider {
+    /// `name` is the provider's name for itself, which stock and Broadcom's library share.
+    fn new(name: &str, file: &Path) -> Self {
+        let release = || Release::in_library(&fs::read(file).ok()?);
+        let broadcom_release = (name == "bnxt_re").then(release).flatten();
+        let kind = match name {
             "bnxt_re_rs" => "rust",
-            "bnxt_re" => "stock",
+            "bnxt_re" if broadcom_release.is_none() => "stock",
             _ => "other",
         };
-        let file = pick.file.clone();
-        Self { kind, file }
+        Self { kind, file: file.into(), broadcom_release }
+    }
+
+    fn description(&self) -> String {
+        match &self.broadcom_release {
+            Some(release) => format!("Broadcom's library {release} in {}", self.file.display()),
+            None => format!("rdma-core's provider in {}", self.file.display()),
+        }
+    }
+}
+
+impl From<&Pick> for Provider {
+    fn from(pick: &Pick) -> Self {
+        Self::new(&pick.name, &pick.file)
     }
 }
 
@@ -132,6 +202,9 @@ impl fmt::Display for Libibverbs {
 
 impl fmt::Display for Provider {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.kind, self.file.display())
+        match &self.broadcom_release {
+            Some(release) => write!(f, "Broadcom's {release}: {}", self.file.display()),
+            None => write!(f, "{}: {}", self.kind, self.file.display()),
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use bnxt_re_ibverbs::library::Library;
+use bnxt_re_ibverbs::library::{Library, loaded_files};
 use serde::{Deserialize, Serialize};
 
 use crate::ibverbs::{Device, Libibverbs, QueuePair, child};
@@ -21,7 +21,12 @@ pub struct Arguments {
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
     NotLoaded(String),
-    Loaded { file: PathBuf, picks: Vec<Pick> },
+    Loaded {
+        file: PathBuf,
+        picks: Vec<Pick>,
+        /// The libraries of rdma-core's and of Broadcom's for these adapters that it has loaded.
+        candidates: Vec<PathBuf>,
+    },
 }
 
 /// The provider that has taken a device.
@@ -48,7 +53,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         if let Ok(Err(why)) = libraries::provider_file().map(|file| Library::load(&file)) {
             writeln!(io::stderr(), "{why}")?;
         }
-        Ok(Answer::Loaded { file: library.file()?, picks })
+        Ok(Answer::Loaded { file: library.file()?, picks, candidates: loaded_files("libbnxt_re-") })
     })
 }
 

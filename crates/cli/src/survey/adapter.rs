@@ -8,6 +8,7 @@ use bnxt_re::kernel::discovery::SysfsDevice;
 use bnxt_re::{Context, Device, Error, GidEntry};
 use serde::Serialize;
 
+use super::driver::Driver;
 use super::finding::{Finding, Findings};
 
 #[derive(Serialize)]
@@ -17,7 +18,8 @@ pub struct Adapter {
     node: String,
     pci_device: Option<String>,
     firmware: Option<String>,
-    kernel_abi: u32,
+    pub driver: Driver,
+    pub kernel_abi: u32,
     chip: Option<String>,
     wqe_mode: Option<String>,
     #[serde(serialize_with = "serialize_limits")]
@@ -75,6 +77,7 @@ impl Adapter {
             node: format!("/dev/infiniband/{}", device.node),
             pci_device: device.attribute("device/device"),
             firmware: device.attribute("fw_ver"),
+            driver: Driver::of(device),
             kernel_abi: device.driver_abi,
             chip: None,
             wqe_mode: None,
@@ -182,6 +185,7 @@ impl fmt::Display for Adapter {
         let (chip, pci_device) = (known(&self.chip), known(&self.pci_device));
         row(f, "chip", format_args!("{chip}, PCI device {pci_device}"))?;
         row(f, "firmware", known(&self.firmware))?;
+        row(f, "driver", &self.driver)?;
         row(f, "kernel ABI", self.kernel_abi)?;
         row(f, "WQE mode", known(&self.wqe_mode))?;
         if let Some(limits) = &self.limits {

@@ -2,6 +2,7 @@
 
 mod absence;
 mod adapter;
+pub mod driver;
 mod finding;
 mod machine;
 

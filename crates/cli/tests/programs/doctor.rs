@@ -200,3 +200,45 @@ fn an_adapter_that_refuses_a_pd_a_cq_or_a_qp_is_not_ready() {
         assert!(step < 40, "{problems}");
     }
 }
+
+/// A copy of stock stands for Broadcom's library, which is told by the release in its file.
+#[test]
+fn a_library_that_does_not_go_with_the_driver_is_explained() {
+    let sandbox = Sandbox::new();
+    let stock = Provider::Stock.on("p5");
+    let (_, json) = report(&sandbox, stock, DOCTOR);
+    assert_eq!(json["adapters"][0]["driver"], json!({"kind": "linux", "release": null}));
+    let file = text(&json["adapters"][0]["provider"]["file"]);
+    let broadcoms = format!(
+        r"cp {file} .; printf '\0%s\0' 232.0.164.5 >>$(basename {file}); RDMAV_DRIVERS=$PWD/libbnxt_re"
+    );
+    let abi_8 = "BNXT_RE_TEST_CONTROLS=driver_abi=8";
+    for (prefix, severity, words) in [
+        (
+            broadcoms.clone(),
+            "warning",
+            ["Linux's bnxt_re (ABI 1)", "Broadcom's library 232.0.164.5"],
+        ),
+        (format!("{broadcoms} {abi_8}"), "error", ["(ABI 8)", "Broadcom's library 232.0.164.5"]),
+        (abi_8.to_owned(), "error", ["Broadcom's bnxt_re", "rdma-core's provider"]),
+    ] {
+        let (_, json) = report(&sandbox, stock, &format!("{prefix} {DOCTOR}"));
+        let finding = json["adapters"][0]["findings"].as_array().unwrap().last().unwrap();
+        assert_eq!(
+            (text(&finding["code"]), text(&finding["severity"])),
+            ("library-mismatch", severity)
+        );
+        assert!(words.iter().all(|it| text(&finding["problem"]).contains(it)), "{finding}");
+    }
+}
+
+#[test]
+fn once_ours_is_opted_in_nothing_warns_of_broadcoms_abi() {
+    let sandbox = Sandbox::new();
+    for (abi, provider) in [(6, Provider::Ours), (7, Provider::Ours), (8, Provider::OursOn65)] {
+        let script = format!("BNXT_RE_TEST_CONTROLS=driver_abi={abi} {DOCTOR}");
+        let (_, json) = report(&sandbox, provider.on("p7"), &script);
+        assert_eq!(json["adapters"][0]["provider"]["kind"], "rust");
+        assert!(!json["libibverbs"]["messages"].to_string().contains("ABI"), "{json}");
+    }
+}

@@ -68,7 +68,7 @@ test-valgrind: deps
 	scripts/install-deps valgrind
 	$(CARGO) test --workspace --all-features --test provider valgrind -- --ignored
 
-.PHONY: install uninstall deb test-install
+.PHONY: install uninstall deb portable test-install
 
 install: build
 	scripts/install $(RELEASE)
@@ -78,6 +78,10 @@ uninstall:
 
 deb: build
 	scripts/deb $(RELEASE) $(CARGO_TARGET_DIR)/deb
+
+# A build for glibc 2.28 and later, for container images.
+portable:
+	scripts/build-portable $(CARGO_TARGET_DIR)/portable
 
 # Each way to install and to depend on the last commit, tried with the checkout gone.
 test-install: deps

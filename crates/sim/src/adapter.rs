@@ -5,18 +5,17 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use bnxt_re::kernel::boundary::{DoorbellCallback, Host};
+use bnxt_re_nic::{Config, Nic};
 
 use crate::controls::Controls;
 use crate::device::Device;
 use crate::engine::Engine;
 use crate::host::Machine;
-use crate::kernel::Kernel;
+use crate::kernel::{EventFiles, Kernel, Model};
 use crate::link::{Capture, Fabric, Link};
-use crate::nic::Nic;
-use crate::{Profile, Violation, ViolationKind};
+use crate::profile::Profile;
+use crate::violation::{Violation, ViolationKind};
 
-/// Within one adapter an answer is never late, only lost.
-const SHORTEST_TIMEOUT_ALONE: Duration = Duration::from_micros(100);
 /// Another process may have to wait for a processor, as no NIC does.
 const SHORTEST_TIMEOUT_WITH_PEERS: Duration = Duration::from_millis(50);
 
@@ -27,6 +26,7 @@ const SHORTEST_TIMEOUT_WITH_PEERS: Duration = Duration::from_millis(50);
 pub struct Adapter {
     profile: Profile,
     machine: Machine,
+    events: Arc<EventFiles>,
 }
 
 /// Sets up an [`Adapter`].
@@ -93,13 +93,18 @@ impl Builder {
         let has_peers = self.fabric.is_some();
         let mut link = Link::attach(&self.fabric.map_or_else(Fabric::private, Ok)?, self.capture)?;
         link.transmitter.set_loss(self.loss, self.seed);
-        let shortest_timeout =
-            if has_peers { SHORTEST_TIMEOUT_WITH_PEERS } else { SHORTEST_TIMEOUT_ALONE };
-        let mut nic = Nic::new(self.profile.into(), link, shortest_timeout);
-        nic.resources.keys.reuse_at_once = self.reuse_keys;
-        nic.resources.log.to_stderr = self.report_to_stderr;
-        let engine = Engine::start(Device::new(Kernel::new(self.profile.into()), nic), has_peers)?;
-        Ok(Adapter { profile: self.profile, machine: Machine::new(engine) })
+        let model = Model::from(self.profile);
+        let mut config = Config::new(model.chip);
+        if has_peers {
+            config.shortest_timeout = SHORTEST_TIMEOUT_WITH_PEERS;
+        }
+        let mut nic = Nic::new(config);
+        nic.reuse_keys(self.reuse_keys);
+        let events = Arc::new(EventFiles::new()?);
+        let mut kernel = Kernel::new(model, link.station.clone(), events.clone());
+        kernel.driver.log.to_stderr = self.report_to_stderr;
+        let engine = Engine::start(Device::new(kernel, nic, link), has_peers)?;
+        Ok(Adapter { profile: self.profile, machine: Machine::new(engine), events })
     }
 }
 
@@ -139,7 +144,7 @@ impl Adapter {
 
     /// The rules broken so far, oldest first: the first thousand of each kind.
     pub fn violations(&self) -> Vec<Violation> {
-        self.machine.engine.with(|device| device.nic.resources.log.violations().to_vec())
+        self.machine.engine.with(|device| device.kernel.driver.log.violations().to_vec())
     }
 
     /// The violations that are the provider's fault.
@@ -165,7 +170,13 @@ impl Adapter {
     /// Whether `address` lies in a mapping of a doorbell page.
     #[doc(hidden)]
     pub fn is_doorbell(&self, address: usize) -> bool {
-        self.machine.engine.with(|device| device.kernel.register(address).is_some())
+        self.machine.engine.with(|device| device.kernel.doorbell_owner(address).is_some())
+    }
+
+    /// Frees the event files that the program has closed, sooner than the next command would.
+    #[doc(hidden)]
+    pub fn reap_event_files(&self) {
+        self.events.reap();
     }
 
     /// Levers and gauges for tests.

@@ -4,31 +4,22 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bnxt_re_nic::limits::CQE_BYTES;
+use bnxt_re_nic::{Counters, Nic, Side};
 use parking_lot::Mutex;
 
 use crate::device::Device;
-use crate::events::Event;
 use crate::gid;
 use crate::host::Machine;
-use crate::kernel::Errno;
+use crate::kernel::{AsyncEvent, Element, Errno};
 use crate::log::Traced;
-use crate::model::{CQE_BYTES, PORT};
-use crate::nic::{Cqe, Source, Switches};
+use crate::model::PORT;
 use crate::page::Pages;
 
 /// What a test can do to an adapter that no program can do to a real one.
 ///
 /// A method that names a QP panics if there is none with that number.
 pub struct Controls<'a>(pub(crate) &'a Machine);
-
-/// One of a QP's two CQs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
-    /// The send CQ.
-    Send,
-    /// The receive CQ.
-    Receive,
-}
 
 /// What has crossed the boundary since [`Controls::trace`].
 pub struct Trace(Arc<Mutex<Vec<Traced>>>);
@@ -47,10 +38,6 @@ impl Controls<'_> {
         self.0.engine.with(change)
     }
 
-    fn switch(&self, change: impl FnOnce(&mut Switches)) {
-        self.with(|device| change(&mut device.nic.resources.switches));
-    }
-
     fn change_sysfs(&self, change: impl FnOnce(&mut Device)) {
         self.with(|device| {
             change(device);
@@ -60,44 +47,51 @@ impl Controls<'_> {
 
     /// Stops packets and timers. Doorbells are noted, and commands still work.
     pub fn pause(&self) {
-        self.switch(|switches| switches.paused = true);
+        self.with(|device| device.is_paused = true);
     }
 
     /// Does all that has piled up, before it returns.
     pub fn resume(&self) {
-        self.switch(|switches| switches.paused = false);
+        self.with(|device| device.is_paused = false);
         self.0.engine.wake();
     }
 
     /// Loses the `nth` packet from now, counting from 1. Acknowledgements count too.
     pub fn drop_nth_packet(&self, nth: u64) {
-        self.with(|device| device.nic.port.drop_after = nth.checked_sub(1));
+        self.with(|device| device.nic.drop_nth_packet(nth));
     }
 
     /// How many packets have been sent, lost ones included.
     pub fn packets_sent(&self) -> u64 {
-        self.with(|device| device.nic.port.packets_sent)
+        self.counters().tx_pkts
+    }
+
+    /// The port's statistics.
+    pub fn counters(&self) -> Counters {
+        self.with(|device| device.nic.counters())
     }
 
     /// Fails the `nth` command or mapping from now with `errno`, counting from 1.
     pub fn fail_nth_call(&self, nth: u64, errno: i32) {
-        self.with(|device| device.kernel.failure = Some((device.kernel.calls + nth, Errno(errno))));
+        self.with(|device| {
+            device.kernel.faults.failure = Some((device.kernel.calls + nth, Errno(errno)))
+        });
     }
 
     /// Calls off [`fail_nth_call`](Self::fail_nth_call). True if that call had not yet come.
     pub fn cancel_failure(&self) -> bool {
-        self.with(|device| device.kernel.failure.take().is_some())
+        self.with(|device| device.kernel.faults.failure.take().is_some())
     }
 
     /// Keeps the next command that names an object in flight for `delay`. Meanwhile, destroying
     /// that object gives `EBUSY`.
     pub fn slow_next_command(&self, delay: Duration) {
-        self.with(|device| device.kernel.delay = Some(delay));
+        self.with(|device| device.kernel.faults.delay = Some(delay));
     }
 
     /// How many commands [`slow_next_command`](Self::slow_next_command) is holding up.
     pub fn commands_in_flight(&self) -> usize {
-        self.with(|device| device.kernel.commands_in_flight)
+        self.with(|device| device.kernel.delayed_commands)
     }
 
     /// Fails the next QP that is moved to RESET during that move. The driver then takes it to be
@@ -138,12 +132,15 @@ impl Controls<'_> {
 
     /// Answers every `ioctl` with `ENOTTY`, as a kernel that takes only `write` does.
     pub fn refuse_ioctls(&self, refuse: bool) {
-        self.with(|device| device.kernel.driver.refuses_ioctls = refuse);
+        self.with(|device| device.kernel.faults.refuses_ioctls = refuse);
     }
 
     /// Shows `observer` all that crosses the boundary from now. It must not call the adapter.
     pub fn observe(&self, observer: impl FnMut(Traced) + Send + 'static) {
-        self.with(|device| device.nic.resources.log.observer = Some(Box::new(observer)));
+        self.with(|device| {
+            device.nic.set_tracing(true);
+            device.kernel.driver.log.observer = Some(Box::new(observer));
+        });
     }
 
     /// Records all that crosses the boundary from now, in place of any observer.
@@ -158,52 +155,42 @@ impl Controls<'_> {
 
     /// The handle that the provider wants in a QP's CQEs.
     pub fn qp_handle(&self, qp: u32) -> u64 {
-        self.with(|device| device.nic.qps.get(&qp).expect(NO_SUCH_QP).identity.handle)
+        self.with(|device| device.nic.qp_config(qp).expect(NO_SUCH_QP).qp_handle)
     }
 
     /// Writes `cqe` to one of a QP's CQs as it is, but for the phase bit.
     pub fn inject_cqe(&self, qp: u32, side: Side, cqe: [u8; CQE_BYTES as usize]) {
-        self.with(|device| {
-            let identity = device.nic.qps.get(&qp).expect(NO_SUCH_QP).identity;
-            let id = if side == Side::Send { identity.send_cq } else { identity.receive_cq };
-            device.nic.resources.cqs.entry(id).and_modify(|cq| _ = cq.push(Cqe(cqe), true));
-        });
+        self.with(|device| device.nic.inject_cqe(qp, side, cqe)).expect(NO_SUCH_QP);
     }
 
     /// Writes a no-op CQE to one of a QP's CQs.
     pub fn inject_no_op_cqe(&self, qp: u32, side: Side) {
-        self.inject_cqe(qp, side, Cqe::no_op().0);
+        self.inject_cqe(qp, side, Nic::no_op_cqe());
     }
 
     /// Gives the contexts that are opened from now no callback, so a doorbell is a store that the
     /// adapter never sees. Benchmarks then use [`complete`](Self::complete).
     pub fn plain_doorbells(&self) {
-        self.switch(|switches| switches.plain_doorbells = true);
+        self.with(|device| device.plain_doorbells = true);
     }
 
     /// Writes the CQEs for the next `count` WQEs in one of an RC QP's rings, and moves no data.
     /// False if there is no such QP, or the ring has no such WQEs.
     #[must_use]
     pub fn complete(&self, qp: u32, side: Side, count: u32) -> bool {
-        self.with(|device| match side {
-            Side::Send => device.nic.complete_sends(qp, count),
-            Side::Receive => device.nic.complete_receives(qp, count),
-        })
-        .is_some()
+        self.with(|device| device.nic.complete(qp, side, count)).is_some()
     }
 
     /// Moves a QP to the error state and raises `QP_FATAL`.
     pub fn fail_qp(&self, qp: u32) {
-        self.with(|Device { nic, .. }| {
-            nic.qps.get_mut(&qp).expect(NO_SUCH_QP).stop(Some(Event::QpFatal), &mut nic.resources)
-        });
+        self.with(|device| device.nic.fail_qp(qp)).expect(NO_SUCH_QP);
     }
 
     /// Raises `SRQ_ERR` for the SRQ that a QP uses.
     pub fn fail_srq_of(&self, qp: u32) {
-        self.with(|Device { nic, .. }| {
-            if let Source::Shared(id) = nic.qps.get(&qp).expect(NO_SUCH_QP).inbox.source {
-                nic.resources.srqs.entry(id).and_modify(|srq| srq.events.raise(Event::SrqError));
+        self.with(|Device { kernel, .. }| {
+            if let Some(id) = kernel.driver.qps.get(&qp).expect(NO_SUCH_QP).srq {
+                kernel.raise(Element::Srq(id), AsyncEvent::SrqError);
             }
         });
     }
@@ -215,18 +202,18 @@ impl Controls<'_> {
 
     /// Writes no terminal CQEs.
     pub fn withhold_terminal_cqes(&self, withhold: bool) {
-        self.switch(|switches| switches.withhold_terminal = withhold);
+        self.with(|device| device.nic.withhold_terminal_cqes(withhold));
     }
 
     /// Writes no cut-off CQEs.
     pub fn withhold_cut_off_cqes(&self, withhold: bool) {
-        self.switch(|switches| switches.withhold_cut_off = withhold);
+        self.with(|device| device.nic.withhold_cut_off_cqes(withhold));
     }
 
     /// Whether CQEs that already lie past an arm's index raise its event. At first only those
     /// do that came after the last event.
     pub fn arm_fires_for_old_cqes(&self, fires: bool) {
-        self.switch(|switches| switches.arm_fires_for_old_cqes = Some(fires));
+        self.with(|device| device.nic.arm_fires_for_old_cqes(fires));
     }
 
     /// Fills the doorbell FIFO. Above 250 every doorbell must wait; an alarm empties the FIFO.
@@ -241,43 +228,43 @@ impl Controls<'_> {
 
     /// How many WQEs have been pushed.
     pub fn pushes(&self) -> u64 {
-        self.with(|device| device.nic.pushes)
+        self.with(|device| device.nic.pushes())
     }
 
     /// The rate limit that a QP has been given, in kbit/s.
     pub fn rate_limit(&self, qp: u32) -> u32 {
-        self.with(|device| device.kernel.rate_limit(qp).expect(NO_SUCH_QP))
+        self.with(|device| device.kernel.driver.qps.get(&qp).expect(NO_SUCH_QP).rate_limit)
     }
 
     /// Gives the next QP this number, below 2^20, if it is free.
     pub fn set_next_qp_number(&self, number: u32) {
-        self.with(|device| device.nic.station.set_next_qp_number(number));
+        self.with(|device| device.link.station.set_next_qp_number(number));
     }
 
     /// Makes the driver report another ABI version, and refuse contexts unless it is 1.
     pub fn set_driver_abi(&self, version: u32) {
-        self.change_sysfs(|device| device.kernel.driver.abi_version = version);
+        self.change_sysfs(|device| device.kernel.abi_version = version);
     }
 
-    /// Makes queries report the port's MTU by this code, as on a link with small frames.
+    /// Gives the port the MTU with this code, as on a link with small frames.
     pub fn report_mtu(&self, code: u8) {
-        self.change_sysfs(|device| device.nic.port.active_mtu = code);
+        self.change_sysfs(|device| device.kernel.driver.active_mtu = code);
     }
 
     /// Takes the port down or up, with an event. While it is down every packet is lost.
     pub fn set_port_up(&self, up: bool) {
         self.change_sysfs(|device| {
-            if std::mem::replace(&mut device.nic.port.is_up, up) != up {
-                device
-                    .kernel
-                    .broadcast(if up { Event::PortActive } else { Event::PortError }, PORT.into());
+            if device.nic.is_link_up() != up {
+                device.nic.set_link_up(up);
+                let event = if up { AsyncEvent::PortActive } else { AsyncEvent::PortError };
+                device.kernel.events.broadcast(event, PORT.into());
             }
         });
     }
 
     /// Makes opening the device node fail, with `ENOENT` or `EACCES`, say.
     pub fn refuse_open(&self, errno: Option<i32>) {
-        self.with(|device| device.kernel.driver.open_error = errno.map(Errno));
+        self.with(|device| device.kernel.faults.open_error = errno.map(Errno));
     }
 
     /// Leaves the port with one GID, a link-local one.

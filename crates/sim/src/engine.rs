@@ -52,15 +52,12 @@ impl Shared {
     /// Works until nothing is left, and sees to it that the thread wakes for what comes later.
     fn work(&self, state: &mut State) -> Instant {
         let now = Instant::now();
-        if state.device.is_paused() {
-            return now;
-        }
         let mut rounds = if self.has_peers { SHARED_ROUNDS } else { usize::MAX };
         // Time stands still, or short RNR timers could run out for ever with the lock held.
         while rounds > 0 && state.device.run(now) {
             rounds -= 1;
         }
-        let armed = std::mem::take(&mut state.device.nic.newly_armed) && self.has_peers;
+        let armed = self.has_peers && state.device.nic.has_armed_cqs() && !state.device.is_paused;
         // Only a later try finds out that the peer whose ring is full has died.
         let retry = state.device.is_held_back().then(|| now + LIVENESS_PERIOD);
         let deadline = state.device.deadline().into_iter().chain(retry).min();
@@ -86,6 +83,7 @@ impl Shared {
             {
                 state.listen_until = Instant::now() + DISTRUST;
             }
+            state.device.kernel.events.refill(Instant::now());
             let now = self.work(&mut state);
             let (until, listening) = self.plan_sleep(&state, now);
             state.asleep = Some((until, listening));
@@ -96,15 +94,12 @@ impl Shared {
 
     fn plan_sleep(&self, state: &State, now: Instant) -> (Instant, bool) {
         let device = &state.device;
-        if device.is_paused() {
-            return (now + AGES, false);
-        }
         let mut deadline = device.deadline().unwrap_or(now + AGES);
-        if !self.has_peers {
+        if !self.has_peers || device.is_paused {
             return (deadline, false);
         }
         let polled = state.last_poll.is_some_and(|at| now < at + NAP);
-        let listening = !polled || now < state.listen_until || device.has_sleepers();
+        let listening = !polled || now < state.listen_until || device.nic.has_armed_cqs();
         if !listening {
             deadline = deadline.min(now + NAP);
         } else if device.is_held_back() {
@@ -126,7 +121,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn start(device: Device, has_peers: bool) -> io::Result<Self> {
-        let station = device.nic.station.clone();
+        let station = device.link.station.clone();
         let state = State {
             device,
             asleep: None,

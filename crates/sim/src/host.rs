@@ -8,13 +8,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bnxt_re::abi::rdma_cm;
 use bnxt_re::kernel::boundary::{DeviceFile, DoorbellCallback, Host};
+use bnxt_re_nic::Nic;
 use memmap2::MmapRaw;
 
 use crate::cm_file::CmFile;
 use crate::engine::Engine;
-use crate::kernel::{Errno, Kernel, NODE};
+use crate::kernel::{ContextId, Errno, InFlight, Kernel, NODE};
 use crate::memory::Caller;
-use crate::nic::{ContextId, Nic};
 use crate::page::Pages;
 
 /// A machine with one adapter in it.
@@ -57,7 +57,7 @@ impl Host for Machine {
 
 impl DoorbellCallback for Machine {
     fn ring(&self, register: usize, value: u64) {
-        self.engine.with(|device| device.ring(register, value));
+        self.engine.with(|device| device.kernel.ring(&mut device.nic, register, value));
     }
 
     fn idle(&self) {
@@ -83,14 +83,14 @@ impl VerbsFile {
         if engine.is_inherited() {
             return Err(io::Error::from_raw_os_error(libc::EACCES));
         }
-        let (outcome, delay) = engine.with(|device| {
-            (call(&mut device.kernel, &mut device.nic), device.kernel.begin_delay(self.context))
-        });
-        if let Some((delay, named)) = delay {
-            std::thread::sleep(delay);
-            engine.with(|device| device.kernel.end_delay(self.context, &named));
-        }
-        Ok(outcome?)
+        Ok(engine.with(|device| call(&mut device.kernel, &mut device.nic))?)
+    }
+
+    /// Does the slow part of a command, if it has one, while the adapter answers its peers.
+    fn finish(&self, in_flight: Option<InFlight>) -> io::Result<()> {
+        let Some(in_flight) = in_flight else { return Ok(()) };
+        let succeeded = in_flight.run();
+        self.call(|kernel, nic| kernel.finish(self.context, nic, in_flight, succeeded))
     }
 }
 
@@ -98,22 +98,22 @@ impl DeviceFile for VerbsFile {
     unsafe fn write(&self, command: &[u8]) -> io::Result<()> {
         // SAFETY: our caller promises the same.
         let caller = unsafe { Caller::vouch() };
-        self.call(|kernel, nic| kernel.write(self.context, nic, caller, command))
+        self.finish(self.call(|kernel, nic| kernel.write(self.context, nic, caller, command))?)
     }
 
     unsafe fn ioctl(&self, request: &mut [u8]) -> io::Result<()> {
         // SAFETY: our caller promises the same.
         let caller = unsafe { Caller::vouch() };
-        self.call(|kernel, nic| kernel.ioctl(self.context, nic, caller, request))
+        self.finish(self.call(|kernel, nic| kernel.ioctl(self.context, nic, caller, request))?)
     }
 
     fn map(&self, offset: u64, length: usize, writable: bool) -> io::Result<MmapRaw> {
-        self.call(|kernel, _| kernel.map(self.context, offset, length, writable))
+        self.call(|kernel, _| kernel.mmap(self.context, offset, length, writable))
     }
 
     fn doorbell_callback(&self) -> Option<Box<dyn DoorbellCallback>> {
         let engine = &self.machine.engine;
-        let plain = engine.with(|device| device.nic.resources.switches.plain_doorbells);
+        let plain = engine.with(|device| device.plain_doorbells);
         (!plain).then(|| Box::new(self.machine.clone()) as _)
     }
 }

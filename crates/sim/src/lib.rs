@@ -9,9 +9,9 @@ pub mod cm;
 mod cm_file;
 mod controls;
 mod device;
+mod dmabuf;
 mod engine;
 mod environment;
-mod events;
 mod gid;
 mod host;
 mod kernel;
@@ -20,7 +20,6 @@ pub mod link;
 mod log;
 mod memory;
 mod model;
-mod nic;
 mod os;
 mod page;
 mod profile;
@@ -29,13 +28,13 @@ mod qp1;
 pub mod reserved;
 #[doc(hidden)]
 pub mod services;
-mod transport;
 mod violation;
-mod wire;
 
 pub use adapter::{Adapter, Builder};
 #[doc(hidden)]
-pub use controls::{Controls, Side, Trace};
+pub use bnxt_re_nic::Side;
+#[doc(hidden)]
+pub use controls::{Controls, Trace};
 #[doc(hidden)]
 pub use environment::Environment;
 #[doc(hidden)]

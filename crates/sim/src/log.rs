@@ -4,7 +4,9 @@ use std::fmt::Arguments;
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use crate::{Violation, ViolationKind};
+use bnxt_re_nic::{Entry, Fault};
+
+use crate::violation::{Violation, ViolationKind};
 
 /// A program that breaks a rule in a loop must not use up memory.
 const KEPT_PER_KIND: usize = 1000;
@@ -78,8 +80,10 @@ pub type Observer = Box<dyn FnMut(Traced) + Send>;
 pub struct Log {
     pub to_stderr: bool,
     pub observer: Option<Observer>,
+    /// How many violations there have been, not counting those that good programs have too.
+    pub total: u64,
     violations: Vec<Violation>,
-    counts: [usize; 2],
+    kept: [usize; 2],
 }
 
 impl Log {
@@ -87,25 +91,26 @@ impl Log {
         &self.violations
     }
 
-    /// A well-formed request broke a rule.
-    pub fn broken(&mut self, message: Arguments) {
-        self.report(ViolationKind::Request, message);
-    }
-
-    /// The provider wrote something that the NIC cannot use.
-    pub fn malformed(&mut self, message: Arguments) {
-        self.report(ViolationKind::Malformed, message);
-    }
-
-    #[cold]
-    pub fn report(&mut self, kind: ViolationKind, message: Arguments) {
-        if self.to_stderr {
-            print(message);
+    pub fn report(&mut self, fault: Fault, message: String) {
+        if fault != Fault::Rnr {
+            self.total += 1;
+            self.explain(&message);
         }
-        let count = &mut self.counts[kind as usize];
-        if *count < KEPT_PER_KIND {
-            *count += 1;
-            self.violations.push(Violation { kind, message: message.to_string() });
+        let kind = if fault == Fault::Provider {
+            ViolationKind::Malformed
+        } else {
+            ViolationKind::Request
+        };
+        if self.kept[kind as usize] < KEPT_PER_KIND {
+            self.kept[kind as usize] += 1;
+            self.violations.push(Violation { kind, message });
+        }
+    }
+
+    /// Tells the user of `--explain` why something has failed.
+    pub fn explain(&self, message: &str) {
+        if self.to_stderr {
+            print(format_args!("{message}"));
         }
     }
 
@@ -113,5 +118,13 @@ impl Log {
         if let Some(observer) = &mut self.observer {
             observer(describe());
         }
+    }
+
+    pub fn trace_fetched(&mut self, qp: u32, entry: Entry, bytes: Vec<u8>) {
+        self.trace(|| match entry {
+            Entry::SendWqe => Traced::Send { qp, bytes },
+            Entry::Retransmit => Traced::Retransmit { qp, bytes },
+            Entry::ReceiveWqe => Traced::Receive { qp, bytes },
+        });
     }
 }

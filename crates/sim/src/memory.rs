@@ -6,8 +6,12 @@ use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
+use bnxt_re_nic::Dma;
 use memmap2::MmapRaw;
-use zerocopy::{FromBytes, IntoBytes};
+use rustix::mm::Advice;
+
+/// Faulting memory in holds up every `mmap` of the process, so it is done this much at a time.
+const FAULT_IN_BYTES: usize = 4 << 20;
 
 /// The size of a page.
 pub fn page_size() -> usize {
@@ -17,31 +21,30 @@ pub fn page_size() -> usize {
 
 /// Proof that the addresses in the command at hand may be used as the kernel would use them.
 #[derive(Clone, Copy)]
-pub struct Caller(());
+pub struct Caller {
+    has_addresses: bool,
+}
 
 impl Caller {
+    /// For work that no command brings. It reaches no memory.
+    pub const NONE: Self = Self { has_addresses: false };
+
     /// # Safety
     /// Every address in the command must be valid for what the command does with it.
     pub unsafe fn vouch() -> Self {
-        Self(())
+        Self { has_addresses: true }
+    }
+
+    /// Memory that the command names, which may yet turn out not to be mapped.
+    pub fn span(self, address: u64, length: usize) -> Option<Span> {
+        let address = usize::try_from(address).ok()?;
+        address.checked_add(length)?;
+        (self.has_addresses && (address != 0 || length == 0)).then_some(Span { address, length })
     }
 
     /// Memory that the command names, if it is all there.
     pub fn buffer(self, address: u64, length: usize) -> Option<Span> {
-        self.pin(address, length, false)
-    }
-
-    /// Memory that the device is to keep, if it is all there.
-    pub fn pin(self, address: u64, length: usize, writable: bool) -> Option<Span> {
-        let address = usize::try_from(address).ok()?;
-        address.checked_add(length)?;
-        Some(Span { address, length })
-            .filter(|span| (address != 0 || length == 0) && span.is_mapped(writable))
-    }
-
-    /// A mapping that the caller keeps for as long as it uses the result.
-    pub fn mapped(self, mapping: &MmapRaw) -> Span {
-        Span { address: mapping.as_mut_ptr().expose_provenance(), length: mapping.len() }
+        self.span(address, length).filter(|span| span.fault_in(false))
     }
 }
 
@@ -58,7 +61,7 @@ impl Span {
     }
 
     /// The `length` bytes at `offset`, if they are all inside.
-    pub fn part(self, offset: usize, length: usize) -> Option<Self> {
+    fn part(self, offset: usize, length: usize) -> Option<Self> {
         let inside = offset.checked_add(length)? <= self.length;
         inside.then(|| Self { address: self.address + offset, length })
     }
@@ -82,12 +85,6 @@ impl Span {
         };
     }
 
-    pub fn get<T: FromBytes + IntoBytes>(self, offset: usize) -> T {
-        let mut value = T::new_zeroed();
-        self.read(offset, value.as_mut_bytes());
-        value
-    }
-
     /// The last byte lands last, since programs watch it to see a message arrive.
     pub fn write(self, offset: usize, data: &[u8]) {
         if let Some((&last, rest)) = data.split_last() {
@@ -99,40 +96,85 @@ impl Span {
                     rest.len(),
                 )
             };
-            self.publish(offset + rest.len(), last);
+            // SAFETY: the byte is inside the span, for which a `Caller` has vouched.
+            unsafe { AtomicU8::from_ptr(self.pointer(offset + rest.len(), 1)) }
+                .store(last, Release);
         }
     }
 
-    /// Stores a byte after all that was written before.
-    pub fn publish(self, offset: usize, byte: u8) {
-        // SAFETY: the byte is inside the span, for which a `Caller` has vouched.
-        unsafe { AtomicU8::from_ptr(self.pointer(offset, 1)) }.store(byte, Release);
+    /// Faults the pages in, as pinning does. False if an access would fail.
+    pub fn fault_in(self, writable: bool) -> bool {
+        // Linux before 5.14 does not know the advice, and can only tell holes.
+        static CAN_POPULATE: LazyLock<bool> =
+            LazyLock::new(|| advise(0, 0, Advice::LinuxPopulateRead));
+        let advice = match (*CAN_POPULATE, writable) {
+            (true, true) => Advice::LinuxPopulateWrite,
+            (true, false) => Advice::LinuxPopulateRead,
+            (false, _) => Advice::WillNeed,
+        };
+        let (start, end) = (self.address - self.address % page_size(), self.address + self.length);
+        let mut pieces = (start..end).step_by(FAULT_IN_BYTES);
+        self.length == 0 || pieces.all(|at| advise(at, FAULT_IN_BYTES.min(end - at), advice))
+    }
+}
+
+fn advise(address: usize, length: usize, advice: Advice) -> bool {
+    // SAFETY: the advice used here changes neither memory nor mappings.
+    unsafe { rustix::mm::madvise(ptr::without_provenance_mut(address), length, advice) }.is_ok()
+}
+
+impl Dma for Span {
+    fn size(&self) -> u64 {
+        self.length as u64
     }
 
-    /// Changes the first eight bytes at one stroke, if they are aligned, and returns the original.
-    pub fn update(self, change: impl Fn(u64) -> u64) -> Option<u64> {
-        let pointer = self.pointer(0, size_of::<u64>()).cast::<u64>();
+    fn read(&self, offset: u64, out: &mut [u8]) {
+        Span::read(*self, offset as usize, out);
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) {
+        Span::write(*self, offset as usize, data);
+    }
+
+    fn update(&self, offset: u64, change: &dyn Fn(u64) -> u64) -> Option<u64> {
+        let pointer = self.pointer(offset as usize, size_of::<u64>()).cast::<u64>();
         // SAFETY: the bytes are aligned and inside the span, for which a `Caller` has vouched.
         let word = pointer.is_aligned().then(|| unsafe { AtomicU64::from_ptr(pointer) })?;
         word.fetch_update(SeqCst, SeqCst, |original| Some(change(original))).ok()
     }
 
-    /// Whether an access would succeed now. It faults the pages in, as pinning does.
-    pub fn is_mapped(self, writable: bool) -> bool {
-        // Linux before 5.14 does not know the advice, and can only tell holes.
-        static CAN_POPULATE: LazyLock<bool> =
-            LazyLock::new(|| advise(0, 0, libc::MADV_POPULATE_READ));
-        let advice = match (*CAN_POPULATE, writable) {
-            (true, true) => libc::MADV_POPULATE_WRITE,
-            (true, false) => libc::MADV_POPULATE_READ,
-            (false, _) => libc::MADV_WILLNEED,
-        };
-        let slack = self.address % page_size();
-        self.length == 0 || advise(self.address - slack, self.length + slack, advice)
+    fn is_mapped(&self, offset: u64, length: u64, writable: bool) -> bool {
+        self.part(offset as usize, length as usize).is_some_and(|part| part.fault_in(writable))
     }
 }
 
-fn advise(address: usize, length: usize, advice: libc::c_int) -> bool {
-    // SAFETY: the advice used here changes neither memory nor mappings.
-    unsafe { libc::madvise(ptr::without_provenance_mut(address), length, advice) == 0 }
+/// A mapping of the adapter's own.
+pub struct Mapping(pub MmapRaw);
+
+impl Mapping {
+    fn span(&self) -> Span {
+        Span { address: self.0.as_mut_ptr().expose_provenance(), length: self.0.len() }
+    }
+}
+
+impl Dma for Mapping {
+    fn size(&self) -> u64 {
+        self.span().size()
+    }
+
+    fn read(&self, offset: u64, out: &mut [u8]) {
+        Dma::read(&self.span(), offset, out);
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) {
+        Dma::write(&self.span(), offset, data);
+    }
+
+    fn update(&self, offset: u64, change: &dyn Fn(u64) -> u64) -> Option<u64> {
+        self.span().update(offset, change)
+    }
+
+    fn is_mapped(&self, offset: u64, length: u64, writable: bool) -> bool {
+        self.span().is_mapped(offset, length, writable)
+    }
 }

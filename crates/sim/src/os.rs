@@ -1,22 +1,34 @@
 //! The C library's calls that several parts of the adapter need.
 #![expect(unsafe_code, reason = "calls the C library")]
 
-use std::ffi::{CString, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::fs::File;
-use std::os::fd::FromRawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::LazyLock;
 use std::{io, mem};
 
+use rustix::fs::MemfdFlags;
+
 /// A new file in memory. `name` shows in the process's list of mappings.
 pub fn memory_file(name: &str) -> io::Result<File> {
-    let name = CString::new(name)?;
-    // SAFETY: the name is a C string.
-    let descriptor = unsafe { libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC) };
+    Ok(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC)?.into())
+}
+
+/// Runs `action` on one of the program's descriptors, which need not be open.
+pub fn with_descriptor<T>(
+    descriptor: RawFd,
+    action: impl FnOnce(BorrowedFd) -> rustix::io::Result<T>,
+) -> rustix::io::Result<T> {
     if descriptor < 0 {
-        return Err(io::Error::last_os_error());
+        return Err(rustix::io::Errno::BADF);
     }
-    // SAFETY: the descriptor is new, so nothing else owns it.
-    Ok(unsafe { File::from_raw_fd(descriptor) })
+    // SAFETY: it is only passed to system calls, which fail if it is not open.
+    action(unsafe { BorrowedFd::borrow_raw(descriptor) })
+}
+
+/// A reference of our own to the file behind a descriptor that a command names.
+pub fn duplicate(descriptor: RawFd) -> io::Result<File> {
+    Ok(with_descriptor(descriptor, |file| rustix::io::fcntl_dupfd_cloexec(file, 0))?.into())
 }
 
 /// The effective user ID.

@@ -1,14 +1,14 @@
 //! The pages that the driver shares with a context.
-#![expect(unsafe_code, reason = "calls fallocate")]
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::FallocateFlags;
 
 use crate::memory::page_size;
 use crate::os;
@@ -86,10 +86,7 @@ impl Page {
 
 impl Drop for Page {
     fn drop(&mut self) {
-        let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
-        // SAFETY: it takes no pointer, and a mapping of the hole reads zeros.
-        unsafe {
-            libc::fallocate(self.pages.file.as_raw_fd(), mode, self.offset as _, page_size() as _)
-        };
+        let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        _ = rustix::fs::fallocate(&*self.pages.file, mode, self.offset, page_size() as u64);
     }
 }

@@ -2,21 +2,25 @@
 
 use std::collections::VecDeque;
 
+use bnxt_re_nic::Nic;
+use bnxt_re_nic::wire::{self, Body, Headers, ImmOrInv, Packet};
 use zerocopy::IntoBytes;
 
 use crate::gid;
-use crate::link::{Destination, StationId};
-use crate::nic::{MANAGEMENT_QP, Port};
+use crate::link::{StationId, Transmitter};
 use crate::services::mad::Mad;
 use crate::services::{Datagram, Route};
-use crate::wire::{self, Body, Extra, Headers, Packet};
 
+/// The QP of the general services, which has no rings here.
+const QP1: u32 = 1;
 /// The well-known Q_Key of QP1.
 const QKEY: u32 = 0x8001_0000;
 
 /// The management datagram in a packet for QP1, if it is one.
 pub fn unpack(station: StationId, packet: &Packet) -> Option<Datagram> {
-    let Headers { route, body: Body::Datagram { qkey: QKEY, .. }, .. } = packet.headers else {
+    let Headers { route, destination_qp: QP1, body: Body::Datagram { qkey: QKEY, .. }, .. } =
+        packet.headers
+    else {
         return None;
     };
     let route = Route {
@@ -40,16 +44,20 @@ impl Qp1 {
     }
 
     /// Sends `new` after those that have had to wait for room. False if nothing left.
-    pub fn send(&mut self, port: &mut Port, new: impl Iterator<Item = Datagram>) -> bool {
+    pub fn send(
+        &mut self,
+        nic: &mut Nic,
+        transmitter: &mut Transmitter,
+        new: impl Iterator<Item = Datagram>,
+    ) -> bool {
         self.waiting.extend(new);
         let before = self.waiting.len();
         self.waiting.retain(|Datagram { route, mad }| {
             let ends = wire::Route::between(gid::from_ip(route.local), gid::from_ip(route.remote));
-            let body = Body::Datagram { qkey: QKEY, source_qp: MANAGEMENT_QP, extra: Extra::None };
-            let headers = Headers::new(ends, MANAGEMENT_QP, self.psn, body);
-            let fill = |payload: &mut [u8]| payload.copy_from_slice(mad.as_bytes());
-            let sent =
-                port.send_to(Destination::Station(route.station), &headers, size_of::<Mad>(), fill);
+            let body = Body::Datagram { qkey: QKEY, source_qp: QP1, imm_or_inv: ImmOrInv::None };
+            let headers = Headers::new(ends, QP1, self.psn, body);
+            let mut link = transmitter.link(Some(route.station));
+            let sent = nic.send(&mut link, &headers, mad.as_bytes()).is_ok();
             self.psn = self.psn.wrapping_add(sent.into());
             !sent
         });

@@ -1,5 +1,6 @@
 //! What a QP is created with, and what can be modified.
 
+use std::fmt;
 use std::net::Ipv6Addr;
 
 use crate::mr::{Access, Domain};
@@ -40,6 +41,12 @@ impl QpState {
     pub fn from_code(code: u8) -> Option<Self> {
         use QpState::*;
         [Reset, Init, Rtr, Rts, Sqd, Sqe, Error].get(usize::from(code)).copied()
+    }
+}
+
+impl fmt::Display for QpState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"][*self as usize])
     }
 }
 

@@ -26,6 +26,11 @@ pub fn is_ipv4(gid: Ipv6Addr) -> bool {
     gid.to_ipv4_mapped().is_some()
 }
 
+/// The UDP port that packets for a QP come from.
+pub fn udp_source_port(destination_qp: u32) -> u16 {
+    FIRST_SOURCE_PORT | destination_qp as u16
+}
+
 /// The GIDs at the two ends, and how packets travel between them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
@@ -66,13 +71,13 @@ impl Route {
         self.ip_length() + UDP_BYTES
     }
 
-    pub(super) fn emit(&self, out: &mut Writer, frame_length: usize, flow: u32) {
+    pub(super) fn emit(&self, out: &mut Writer, frame_length: usize, destination_qp: u32) {
         let udp_length = (frame_length - self.ip_length()) as u16;
         match self.ipv4_ends() {
             Some(ends) => out.put(self.ipv4_header(ends, frame_length as u16)),
             None => self.emit_ipv6(out, udp_length),
         }
-        out.put((FIRST_SOURCE_PORT | flow as u16).to_be_bytes());
+        out.put(udp_source_port(destination_qp).to_be_bytes());
         out.put(ROCE_PORT.to_be_bytes());
         out.put(udp_length.to_be_bytes());
         // The ICRC stands in for UDP's checksum.

@@ -9,5 +9,5 @@ mod packet;
 mod tests;
 
 pub use body::{Ack, Atomic, Body, ImmOrInv, MASK_24, Nak, Segment, Sge, Syndrome};
-pub use ip::{GRH_BYTES, Route, is_ipv4};
+pub use ip::{GRH_BYTES, Route, is_ipv4, udp_source_port};
 pub use packet::{DEFAULT_PKEY, Headers, MAX_MTU, Packet};

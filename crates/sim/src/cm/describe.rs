@@ -10,6 +10,7 @@ use bnxt_re::abi::rdma_cm::{
 };
 use bnxt_re::abi::uverbs::AhAttr;
 use bnxt_re::{Access, QpState};
+use bnxt_re_nic::wire::DEFAULT_PKEY;
 use zerocopy::IntoBytes;
 
 use super::addressing::service_id;
@@ -17,7 +18,6 @@ use super::connection::{Connection, State};
 use super::id::{CmId, UD, errno};
 use crate::gid;
 use crate::model::PORT;
-use crate::wire::DEFAULT_PKEY;
 
 pub const HOP_LIMIT: u8 = 64;
 /// As Linux reckons on RoCE, with the adapter's delay: about a second.

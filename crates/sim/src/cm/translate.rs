@@ -4,6 +4,7 @@ use std::io;
 
 use bnxt_re::abi::rdma_cm::{ConnParam, Event, UDP_QKEY, UdParam, event, padded};
 use bnxt_re::abi::uverbs::AhAttr;
+use bnxt_re_nic::wire::DEFAULT_PKEY;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::addressing::{IpRequest, service_id};
@@ -16,7 +17,6 @@ use super::message::{
 };
 use crate::gid;
 use crate::model::ACK_DELAY;
-use crate::wire::DEFAULT_PKEY;
 
 /// Retry counts have three bits.
 const MAX_RETRY_COUNT: u8 = 7;

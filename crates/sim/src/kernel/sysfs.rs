@@ -6,8 +6,9 @@ use std::net::Ipv6Addr;
 
 use bnxt_re::abi::{rdma_cm, uverbs};
 
-use super::{Driver, EINVAL, ENOENT, Result};
-use crate::model::{DESCRIPTION, DEVICE_NAME, FIRMWARE, GID_TABLE_LENGTH, GUID, PORT, VENDOR};
+use super::driver::Driver;
+use super::errno::{EINVAL, ENOENT, Result};
+use crate::model::{DESCRIPTION, FIRMWARE, GID_TABLE_LENGTH, PORT, VENDOR};
 
 /// The device's node in `/dev/infiniband`.
 pub const NODE: &str = "uverbs0";
@@ -19,7 +20,7 @@ const RDMA_CM_NUMBER: &str = "10:58";
 pub struct Sysfs(BTreeMap<String, String>);
 
 impl Sysfs {
-    pub fn new(driver: &Driver, port_is_up: bool) -> Self {
+    pub fn new(driver: &Driver, abi_version: u32, port_is_up: bool) -> Self {
         let mut sysfs = Self::default();
         sysfs.add("class/infiniband_verbs", &[("abi_version", &uverbs::ABI_VERSION)]);
         sysfs.add(
@@ -29,17 +30,13 @@ impl Sysfs {
         if !driver.is_removed {
             let (verbs, device) = (
                 format!("class/infiniband_verbs/{NODE}"),
-                format!("class/infiniband/{DEVICE_NAME}"),
+                format!("class/infiniband/{}", driver.name),
             );
             sysfs.add(
                 &verbs,
-                &[
-                    ("ibdev", &DEVICE_NAME),
-                    ("dev", &DEVICE_NUMBER),
-                    ("abi_version", &driver.abi_version),
-                ],
+                &[("ibdev", &driver.name), ("dev", &DEVICE_NUMBER), ("abi_version", &abi_version)],
             );
-            sysfs.add_device(&device);
+            sysfs.add_device(&device, driver);
             sysfs.add_port(&format!("{device}/ports/{PORT}"), driver, port_is_up);
             sysfs.add_pci_function(&format!("{verbs}/device"), driver);
             sysfs.add_pci_function(&format!("{device}/device"), driver);
@@ -54,8 +51,8 @@ impl Sysfs {
         );
     }
 
-    fn add_device(&mut self, directory: &str) {
-        let guid = in_groups(&GUID);
+    fn add_device(&mut self, directory: &str, driver: &Driver) {
+        let guid = in_groups(&driver.guid);
         self.add(
             directory,
             &[

@@ -31,7 +31,7 @@ pub use receive::{Frame, Receiver};
 pub use ring::MAX_FRAME;
 pub use station::Station;
 pub use table::StationId;
-pub use transmit::{Destination, Full, LIVENESS_PERIOD, Transmitter};
+pub use transmit::{Destination, LIVENESS_PERIOD, Transmitter};
 
 /// One adapter's attachment. The parts are separate so that a frame can be answered while held.
 pub struct Link {

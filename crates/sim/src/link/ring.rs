@@ -82,6 +82,11 @@ impl Ring {
         fits(self.seen)
     }
 
+    /// How far the reader had come when [`has_room`](Self::has_room) last looked.
+    pub fn read_position(&self) -> u64 {
+        self.seen
+    }
+
     /// Adds a frame for which [`has_room`](Self::has_room) was true.
     pub fn push(&mut self, label: Label, build: impl FnOnce(&mut [u8])) {
         let length = label.length as usize;

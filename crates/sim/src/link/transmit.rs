@@ -4,6 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::time::{Duration, Instant};
 
+use bnxt_re_nic::Full;
+use bnxt_re_nic::wire::{Body, Headers};
+
 use super::capture::Capture;
 use super::ring::{Label, MAX_FRAME, Ring};
 use super::signal;
@@ -12,6 +15,10 @@ use super::table::StationId;
 
 /// How often a sender that is held back should try again, to find out whether its peer still lives.
 pub const LIVENESS_PERIOD: Duration = Duration::from_millis(20);
+/// A peer that takes no frame for this long has stopped. RC would have given up on it by then.
+const STOPPED_AFTER: Duration = Duration::from_millis(400);
+/// The part of each ring that only ACKs may fill, so that they never wait behind data.
+const ACK_ROOM: usize = 16 << 10;
 
 /// Where a frame goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,18 +29,32 @@ pub enum Destination {
     Station(StationId),
 }
 
-/// A live peer's ring is full. Nothing was built: try again when the station has work, or after
-/// [`LIVENESS_PERIOD`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Full;
+/// What a frame does about a ring that is filling up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Class {
+    /// It may use the room that the others leave.
+    Ack,
+    /// It waits for room.
+    Reliable,
+    /// It waits for room, but is lost once the peer has stopped.
+    Datagram,
+}
 
 struct Route {
     ring: Ring,
     /// The last occupant that was asked after, when, and whether it lived.
     asked: Option<(StationId, Instant, bool)>,
+    /// The reader's position when the ring was last found full, and since when it has been there.
+    stuck: Option<(u64, Instant)>,
 }
 
 impl Route {
+    fn peer_has_stopped(&mut self) -> bool {
+        let position = self.ring.read_position();
+        self.stuck.take_if(|(before, _)| *before != position);
+        self.stuck.get_or_insert_with(|| (position, Instant::now())).1.elapsed() > STOPPED_AFTER
+    }
+
     fn peer_lives(&mut self, station: &Station, peer: StationId) -> bool {
         match self.asked {
             Some((who, when, lives)) if who == peer && when.elapsed() < LIVENESS_PERIOD => lives,
@@ -64,7 +85,8 @@ impl Transmitter {
 
     /// Sends a frame of `length` bytes, all of which `build` must write, in place.
     ///
-    /// `build` runs unless the result is [`Full`]. A frame for nobody, or for a dead station, is
+    /// `build` runs unless a live peer's ring is full: then try again when the station has work,
+    /// or after [`LIVENESS_PERIOD`]. A frame for nobody, or for a dead station, is
     /// built and then vanishes, as a lost one does. Its last four bytes, the ICRC, may hold
     /// anything: nothing corrupts frames here, so only a capture computes it.
     ///
@@ -76,7 +98,22 @@ impl Transmitter {
         length: usize,
         build: impl FnOnce(&mut [u8]),
     ) -> Result<(), Full> {
-        let peer = self.reach(destination, length)?;
+        self.send_as(Class::Reliable, destination, length, build)
+    }
+
+    /// The NIC's link. Its frames go to `station`, or else to the one that has their QP.
+    pub(crate) fn link(&mut self, station: Option<StationId>) -> impl bnxt_re_nic::Link {
+        NicLink { transmitter: self, station }
+    }
+
+    fn send_as(
+        &mut self,
+        class: Class,
+        destination: Destination,
+        length: usize,
+        build: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Full> {
+        let peer = self.reach(class, destination, length)?;
         let lost =
             self.loss.as_mut().is_some_and(|(probability, random)| random.f64() < *probability);
         let build = |frame: &mut [u8]| {
@@ -100,6 +137,7 @@ impl Transmitter {
     /// Finds the station behind `destination`, if any, and room in the ring to it.
     fn reach(
         &mut self,
+        class: Class,
         destination: Destination,
         length: usize,
     ) -> Result<Option<StationId>, Full> {
@@ -117,15 +155,38 @@ impl Transmitter {
         let Some(route) = route_to(&mut self.routes, station, peer) else {
             return Ok(None);
         };
-        if route.ring.has_room(length) {
+        if route.ring.has_room(length + if class == Class::Ack { 0 } else { ACK_ROOM }) {
             return Ok(Some(peer));
         }
-        if !route.peer_lives(station, peer) {
+        let has_stopped = route.peer_has_stopped();
+        if class == Class::Datagram && has_stopped || !route.peer_lives(station, peer) {
             return Ok(None);
         }
         // The ring may be full of frames for an earlier occupant, of which this one is unaware.
         announce(station, peer);
-        Err(Full)
+        Err(Full(peer.seat() as u32))
+    }
+}
+
+struct NicLink<'a> {
+    transmitter: &'a mut Transmitter,
+    station: Option<StationId>,
+}
+
+impl bnxt_re_nic::Link for NicLink<'_> {
+    fn send(
+        &mut self,
+        headers: &Headers,
+        length: usize,
+        build: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Full> {
+        let class = match headers.body {
+            Body::Acknowledge(_) => Class::Ack,
+            Body::Datagram { .. } => Class::Datagram,
+            _ => Class::Reliable,
+        };
+        let to = self.station.map_or(Destination::Qp(headers.destination_qp), Destination::Station);
+        self.transmitter.send_as(class, to, length, build)
     }
 }
 
@@ -140,7 +201,7 @@ fn route_to<'a>(
     let route = &mut routes[peer.seat()];
     if route.is_none() {
         let ring = station.fabric.ring(station.id().seat(), peer.seat())?;
-        *route = Some(Route { ring, asked: None });
+        *route = Some(Route { ring, asked: None, stuck: None });
     }
     route.as_mut()
 }

@@ -6,6 +6,7 @@ use bnxt_re_sim::{reserved, uncancellable};
 
 use crate::descriptors;
 use crate::glue::{errno, interpose, to_c};
+use crate::process::Process;
 
 /// To the program, a reserved descriptor is not open.
 pub fn close_with(fd: c_int, next: impl FnOnce() -> c_int) -> c_int {
@@ -13,7 +14,15 @@ pub fn close_with(fd: c_int, next: impl FnOnce() -> c_int) -> c_int {
         return to_c(Err(errno(libc::EBADF)));
     }
     descriptors::remove(fd);
-    next()
+    let was_event_file = reserved::take_event_file(fd);
+    let result = next();
+    if was_event_file
+        && result == 0
+        && let Some(process) = Process::running()
+    {
+        uncancellable(|| process.adapter.reap_event_files());
+    }
+    result
 }
 
 /// Closes one by one as far as any is reserved. `next` closes the rest, from the number it is given.

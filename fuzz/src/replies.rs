@@ -14,7 +14,7 @@ use arbitrary::Arbitrary;
 use bnxt_re::abi::driver::ContextReply;
 use bnxt_re::abi::ioctl::{Attribute, Header, invoke_write};
 use bnxt_re::abi::uverbs::command::*;
-use bnxt_re::abi::uverbs::{QueryDeviceReply, QueryPortReply};
+use bnxt_re::abi::uverbs::{CommandHeader, GetContextReply, QueryDeviceReply, QueryPortReply};
 use bnxt_re::kernel::boundary::{DeviceFile, DoorbellCallback, Host};
 use bnxt_re::{Context, Device, QpConfig, Rc, Request, Result, Ud};
 use memmap2::{MmapMut, MmapRaw};
@@ -124,8 +124,14 @@ impl AsFd for Kernel {
 }
 
 impl DeviceFile for Kernel {
-    unsafe fn write(&self, _: &[u8]) -> io::Result<()> {
-        unreachable!("this kernel has the ioctl")
+    /// Only GET_CONTEXT comes this way, since this kernel has the ioctl.
+    unsafe fn write(&self, command: &[u8]) -> io::Result<()> {
+        let (header, body) = CommandHeader::read_from_prefix(command).unwrap();
+        let start = ptr::with_exposed_provenance_mut(usize::read_from_prefix(body).unwrap().0);
+        // SAFETY: the caller lends the reply's room for the call.
+        let room = unsafe { slice::from_raw_parts_mut(start, usize::from(header.out_words) * 4) };
+        let (core, driver) = room.split_at_mut(size_of::<GetContextReply>());
+        self.reply(header.command, core, driver)
     }
 
     unsafe fn ioctl(&self, request: &mut [u8]) -> io::Result<()> {

@@ -103,8 +103,9 @@ fn cq_rings_agree_with_the_kernel_up_to_the_limit() {
                 });
                 assert_eq!(end.outcomes(), []);
             }
+            let unknown = terminal.with(wire::CQE_TYPE_BYTE, [5 << 1]);
             // Only a poller that has kept in step finds this one.
-            rig.controls().inject_cqe(qp, bnxt_re_sim::Side::Send, wire::Cqe::of_type(5).0);
+            rig.controls().inject_cqe(qp, bnxt_re_sim::Side::Send, unknown.0);
             refused(end.cq.poll(), &["type is unknown"]);
             assert_eq!(rig.events(), []);
         }

@@ -179,8 +179,7 @@ impl Adapter {
         self.events.reap();
     }
 
-    /// Levers and gauges for tests.
-    #[doc(hidden)]
+    /// Failures on demand: a failed QP, a port that is down, a removed device, a lost packet.
     pub fn controls(&self) -> Controls<'_> {
         Controls(&self.machine)
     }

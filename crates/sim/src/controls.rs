@@ -1,8 +1,8 @@
-//! Levers and gauges for tests.
+//! Failures on demand, and counters, for tests.
 
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
 use bnxt_re_nic::limits::CQE_BYTES;
 use bnxt_re_nic::{Counters, Nic, Side};
@@ -16,10 +16,32 @@ use crate::log::Traced;
 use crate::model::PORT;
 use crate::page::Pages;
 
-/// What a test can do to an adapter that no program can do to a real one.
+/// Failures on demand, from [`Adapter::controls`](crate::Adapter::controls), to test a program's
+/// error paths.
 ///
-/// A method that names a QP panics if there is none with that number.
+/// ```
+/// # use std::time::Duration;
+/// # use bnxt_re::{QpConfig, Rc, Request, Status};
+/// # use bnxt_re_sim::{Adapter, Profile};
+/// let adapter = Adapter::new(Profile::P7);
+/// # let context = adapter.open()?;
+/// # let (pd, mut cq) = (context.alloc_pd()?, context.create_cq(256)?);
+/// # let mut qp = pd.create_qp::<Rc>(&QpConfig::new(&cq))?;
+/// # qp.connect(&qp.endpoint()?, &qp.endpoint()?)?;
+/// adapter.controls().pause();
+/// qp.send.post(Request::send(pd.buffer(64)?))?;
+/// adapter.controls().fail_qp(qp.number());
+/// let completion = cq.wait(Duration::from_secs(60))?.expect("the request comes back");
+/// assert_eq!(completion.status(), Status::Flushed);
+/// # Ok::<(), bnxt_re::Error>(())
+/// ```
 pub struct Controls<'a>(pub(crate) &'a Machine);
+
+impl fmt::Debug for Controls<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Controls").finish_non_exhaustive()
+    }
+}
 
 /// What has crossed the boundary since [`Controls::trace`].
 pub struct Trace(Arc<Mutex<Vec<Traced>>>);
@@ -31,26 +53,44 @@ impl Trace {
     }
 }
 
-const NO_SUCH_QP: &str = "the adapter has a QP with this number";
+const NO_SUCH_QP: &str = "the adapter has no QP with this number";
 
 impl Controls<'_> {
-    fn with<T>(&self, change: impl FnOnce(&mut Device) -> T) -> T {
-        self.0.engine.with(change)
+    /// Fails the QP with this number, as firmware does on a fatal error: its requests are flushed, and
+    /// its context gets [`QpFatal`](bnxt_re::AsyncEvent::QpFatal). Its peer is not told.
+    ///
+    /// # Panics
+    /// If the adapter has no such QP.
+    pub fn fail_qp(&self, qp: u32) {
+        self.with(|device| device.nic.fail_qp(qp)).expect(NO_SUCH_QP);
     }
 
-    fn change_sysfs(&self, change: impl FnOnce(&mut Device)) {
-        self.with(|device| {
-            change(device);
-            device.refresh_sysfs();
+    /// Takes the port down or up, with [`PortError`](bnxt_re::AsyncEvent::PortError) or
+    /// [`PortActive`](bnxt_re::AsyncEvent::PortActive). While it is down every packet is lost, so an RC
+    /// request ends in [`RetryExceeded`](bnxt_re::Status::RetryExceeded) unless it is up again in time.
+    pub fn set_port_up(&self, up: bool) {
+        self.change_sysfs(|device| {
+            if device.nic.is_link_up() != up {
+                device.nic.set_link_up(up);
+                let event = if up { AsyncEvent::PortActive } else { AsyncEvent::PortError };
+                device.kernel.events.broadcast(event, PORT.into());
+            }
         });
     }
 
-    /// Stops packets and timers. Doorbells are noted, and commands still work.
+    /// Removes the device for good. Each context gets [`DeviceFatal`](bnxt_re::AsyncEvent::DeviceFatal),
+    /// waits fail, and nothing new can be made. Closing a QP still returns its buffers.
+    pub fn remove_device(&self) {
+        self.change_sysfs(|device| device.kernel.remove_device(&mut device.nic));
+    }
+
+    /// Stops packets and timers until [`resume`](Self::resume), so that requests stay in flight. Objects
+    /// can still be made, modified and destroyed.
     pub fn pause(&self) {
         self.with(|device| device.is_paused = true);
     }
 
-    /// Does all that has piled up, before it returns.
+    /// Ends a [`pause`](Self::pause), and does the work that has piled up before it returns.
     pub fn resume(&self) {
         self.with(|device| device.is_paused = false);
         self.0.engine.wake();
@@ -61,9 +101,24 @@ impl Controls<'_> {
         self.with(|device| device.nic.drop_nth_packet(nth));
     }
 
-    /// How many packets have been sent, lost ones included.
+    /// How many packets the adapter has sent, lost ones included.
     pub fn packets_sent(&self) -> u64 {
         self.counters().tx_pkts
+    }
+}
+
+/// For this workspace's own tests. A method that names a QP panics if there is none with that number.
+#[doc(hidden)]
+impl Controls<'_> {
+    fn with<T>(&self, change: impl FnOnce(&mut Device) -> T) -> T {
+        self.0.engine.with(change)
+    }
+
+    fn change_sysfs(&self, change: impl FnOnce(&mut Device)) {
+        self.with(|device| {
+            change(device);
+            device.refresh_sysfs();
+        });
     }
 
     /// The port's statistics.
@@ -181,11 +236,6 @@ impl Controls<'_> {
         self.with(|device| device.nic.complete(qp, side, count)).is_some()
     }
 
-    /// Moves a QP to the error state and raises `QP_FATAL`.
-    pub fn fail_qp(&self, qp: u32) {
-        self.with(|device| device.nic.fail_qp(qp)).expect(NO_SUCH_QP);
-    }
-
     /// Raises `SRQ_ERR` for the SRQ that a QP uses.
     pub fn fail_srq_of(&self, qp: u32) {
         self.with(|Device { kernel, .. }| {
@@ -193,11 +243,6 @@ impl Controls<'_> {
                 kernel.raise(Element::Srq(id), AsyncEvent::SrqError);
             }
         });
-    }
-
-    /// Unplugs the device: `DEVICE_FATAL`, the end of the event files, and `EIO` for commands.
-    pub fn remove_device(&self) {
-        self.change_sysfs(|device| device.kernel.remove_device(&mut device.nic));
     }
 
     /// Writes no terminal CQEs.
@@ -249,17 +294,6 @@ impl Controls<'_> {
     /// Gives the port the MTU with this code, as on a link with small frames.
     pub fn report_mtu(&self, code: u8) {
         self.change_sysfs(|device| device.kernel.driver.active_mtu = code);
-    }
-
-    /// Takes the port down or up, with an event. While it is down every packet is lost.
-    pub fn set_port_up(&self, up: bool) {
-        self.change_sysfs(|device| {
-            if device.nic.is_link_up() != up {
-                device.nic.set_link_up(up);
-                let event = if up { AsyncEvent::PortActive } else { AsyncEvent::PortError };
-                device.kernel.events.broadcast(event, PORT.into());
-            }
-        });
     }
 
     /// Makes opening the device node fail, with `ENOENT` or `EACCES`, say.

@@ -33,8 +33,9 @@ mod violation;
 pub use adapter::{Adapter, Builder};
 #[doc(hidden)]
 pub use bnxt_re_nic::Side;
+pub use controls::Controls;
 #[doc(hidden)]
-pub use controls::{Controls, Trace};
+pub use controls::Trace;
 #[doc(hidden)]
 pub use environment::Environment;
 #[doc(hidden)]

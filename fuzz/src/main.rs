@@ -15,6 +15,7 @@ mod input;
 mod mads;
 mod nic;
 mod packets;
+mod pci;
 mod replies;
 
 use std::sync::LazyLock;
@@ -24,13 +25,14 @@ use bnxt_re_sim::{cm, link, services};
 
 type Target = fn(&[u8]);
 
-const TARGETS: [(&str, Target); 6] = [
+const TARGETS: [(&str, Target); 7] = [
     ("cqes", |bytes| feed(cqes::run, bytes)),
     ("replies", |bytes| feed(replies::run, bytes)),
     ("commands", |bytes| feed(commands::run, bytes)),
     ("wqes", |bytes| feed(nic::run, bytes)),
     ("packets", |bytes| feed(packets::run, bytes)),
     ("mads", |bytes| feed(mads::run, bytes)),
+    ("pci", |bytes| feed(pci::run, bytes)),
 ];
 
 /// Bounds the time of one input.

@@ -3,6 +3,7 @@
 mod doctor;
 mod ibverbs;
 mod libraries;
+mod pci;
 mod run;
 mod selftest;
 mod signals;
@@ -21,6 +22,7 @@ const FAILED: u8 = 125;
 #[command(name = "bnxt-re", version)]
 enum Command {
     Run(run::Arguments),
+    Pci(pci::Arguments),
     Doctor(doctor::Arguments),
     Selftest(selftest::Arguments),
     #[command(name = doctor::probe::COMMAND, hide = true)]
@@ -32,6 +34,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Run(arguments) => run::run(arguments),
+        Command::Pci(arguments) => pci::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Selftest(arguments) => selftest::run(arguments),
         Command::Probe(arguments) => doctor::probe::run(arguments),

@@ -11,7 +11,7 @@ use bnxt_re::kernel::commands::DmaBuf;
 use libc::*;
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::session::{DriverReply, Session, both_ways, errno, is_soft_roce};
+use crate::session::{DriverReply, Session, both_ways, errno, is_soft_roce, lacks_resize};
 use crate::transitions::Qp;
 
 const ABSENT: u32 = 0xffff;
@@ -158,6 +158,10 @@ fn raw_query_with_mask(session: &Session) -> i32 {
 }
 
 fn check(cases: impl Iterator<Item = (i32, Case)> + Clone) {
+    let is_absent =
+        |name: &str| lacks_resize() && (name.contains("resiz") || name.contains("poll"));
+    let cases =
+        cases.map(|(errno, case)| (if is_absent(case.0) { EOPNOTSUPP } else { errno }, case));
     both_ways(|session| {
         let outcomes = cases.clone().map(|(expected, (name, run))| (name, expected, run(session)));
         let faults: Vec<_> = outcomes

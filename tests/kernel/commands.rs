@@ -3,7 +3,9 @@
 use bnxt_re::abi::qp_state::{QpMask, QpType};
 use bnxt_re::{Access, QpState};
 
-use crate::session::{DriverReply, PORT, both_ways, device, is_soft_roce, own_gid};
+use crate::session::{
+    DriverReply, PORT, both_ways, device, errno, is_soft_roce, lacks_resize, own_gid,
+};
 use crate::transitions::{PEER_QP, QKEY, Qp};
 
 const PORT_ACTIVE: u8 = 4;
@@ -65,7 +67,8 @@ fn each_kind_of_object_is_made_and_destroyed() {
 
 #[test]
 fn a_cq_is_resized() {
-    both_ways(|session| _ = session.resize_cq(session.cq.handle(), 200).unwrap());
+    let expected = if lacks_resize() { libc::EOPNOTSUPP } else { 0 };
+    both_ways(|session| assert_eq!(errno(session.resize_cq(session.cq.handle(), 200)), expected));
 }
 
 #[test]

@@ -27,16 +27,26 @@ const DRIVER_RXE: u32 = 14;
 /// Room for what either driver adds to a reply.
 pub type DriverReply = [u64; 8];
 
-/// Whether the kernel is the guest's, and not the adapter.
+/// The driver of the guest that this runs in. Outside one, the adapter stands for the kernel.
+fn guests_driver() -> Option<String> {
+    std::env::var("BNXT_RE_TEST_KERNEL").ok()
+}
+
 pub fn is_soft_roce() -> bool {
-    std::env::var_os("BNXT_RE_TEST_SOFT_ROCE").is_some()
+    guests_driver().is_some_and(|driver| driver == "soft-roce")
+}
+
+/// Whether the driver is the bnxt_re of Linux 6.1, which neither resizes nor polls a CQ.
+pub fn lacks_resize() -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    guests_driver().is_some() && !is_soft_roce() && release.starts_with("6.1.")
 }
 
 /// The kernel's one device.
 pub fn device() -> SysfsDevice {
-    let host: Arc<dyn Host> = match is_soft_roce() {
-        true => Arc::new(Linux),
-        false => Adapter::new(Profile::P5).host(),
+    let host: Arc<dyn Host> = match guests_driver() {
+        Some(_) => Arc::new(Linux),
+        None => Adapter::new(Profile::P5).host(),
     };
     let mut devices = devices(&host).unwrap();
     assert_eq!(devices.len(), 1);

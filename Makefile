@@ -21,13 +21,15 @@ lint: deps
 	$(CARGO) clippy --workspace --all-targets --all-features -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --workspace --all-features --no-deps
 
-# The lints, every test of the libraries, and a quick cut of the tests with real programs.
+# The lints, every test of the libraries, a quick cut of the tests with real programs, and one guest.
 test: lint
 	$(CARGO) test --workspace --all-features
+	scripts/test-driver quick
 
 # The same, with the full matrix of programs, chips and providers.
 test-all: lint semver licenses
 	BNXT_RE_TEST_ALL=1 $(CARGO) test --workspace --all-features
+	scripts/test-driver quick
 
 # No public item of the last release is gone or changed.
 semver:
@@ -49,11 +51,15 @@ loom:
 bench-adapter: deps
 	$(CARGO) bench -p bnxt-re-cli --bench adapter
 
-.PHONY: fuzz test-kernel test-arm64 test-valgrind
+.PHONY: fuzz test-driver test-kernel test-arm64 test-valgrind
 
 # Five minutes for each fuzz target.
 fuzz:
 	scripts/fuzz
+
+# Linux's own bnxt_en and bnxt_re on `bnxt-re pci`, on Debian's kernels in QEMU.
+test-driver: deps
+	scripts/test-driver
 
 # The kernel commands against Soft-RoCE, on Debian's kernels in QEMU.
 test-kernel:

@@ -10,10 +10,13 @@ pub const PAGES: u32 = ((DOORBELL_BAR_BYTES as u64 - FIRST_PAGE) / PAGE_BYTES) a
 pub const FIRST_PUSH_BUFFER: usize = 256;
 
 pub const SQ: u8 = 0x0;
+pub const RQ: u8 = 0x1;
 pub const SRQ: u8 = 0x2;
+pub const SRQ_ARM: u8 = 0x3;
 pub const CQ: u8 = 0x4;
 pub const CQ_ARMSE: u8 = 0x5;
 pub const CQ_ARMALL: u8 = 0x6;
+pub const CQ_CUTOFF_ACK: u8 = 0x9;
 pub const NQ: u8 = 0xa;
 pub const NQ_ARM: u8 = 0xb;
 pub const NQ_MASK: u8 = 0xe;
@@ -34,6 +37,10 @@ impl Doorbell {
 
     pub fn index(self) -> u32 {
         self.0 as u32 & 0xff_ffff
+    }
+
+    pub fn is_valid(self) -> bool {
+        self.0 >> 58 & 1 != 0
     }
 
     /// Whether it is for a ring that HWRM made: one of Ethernet's, an NQ or the CREQ.

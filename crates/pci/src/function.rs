@@ -48,6 +48,8 @@ pub struct Function {
     /// What the driver was last told of the link.
     link_was_up: bool,
     pub(crate) tap: Option<Tap>,
+    /// Whether doorbells are compared with their copies, which only an explanation would show.
+    pub(crate) checks_copies: bool,
     explanations: Explanations,
 }
 
@@ -65,6 +67,7 @@ impl Function {
             port: Port::new(mac, loss, seed),
             link_was_up: true,
             tap: None,
+            checks_copies: true,
             explanations: Explanations::default(),
         }
     }
@@ -134,7 +137,12 @@ impl Function {
         };
         if !doorbell.is_for_hwrm_ring() {
             self.rcfw.nic.ring(dpi, offset, doorbell.0);
-            return Ok(());
+            if !self.checks_copies || dpi == KERNEL_DPI {
+                return Ok(());
+            }
+            let tables = &self.hwrm.doorbell_copies;
+            let compared = self.rcfw.copies.compare(&self.memory, tables, dpi, doorbell);
+            return compared.context("the doorbell copies cannot be read");
         }
         let rung = match dpi {
             KERNEL_DPI => self.rings.ring(doorbell),

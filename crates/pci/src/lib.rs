@@ -7,6 +7,7 @@
 mod cable;
 mod chip;
 mod config;
+mod copies;
 mod device;
 mod doorbell;
 mod ethernet;
@@ -67,6 +68,7 @@ pub fn serve(socket: &Path, options: Options) -> Result<()> {
     let memory = Memory::default();
     let mut function = Function::new(chip, &memory, mac, loss, seed);
     function.tap = tap;
+    function.checks_copies = explain;
     let cable = link.as_deref().map(Cable::new).transpose()?;
     let mut device = Device { function, cable, interrupts: Default::default(), explain };
     device.receive()?;

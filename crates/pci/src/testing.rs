@@ -26,12 +26,17 @@ pub enum Page {
     RegionList,
     Source,
     Target,
+    /// The table of the pages of copies of RQ doorbells, and the one such page.
+    CopyTable,
+    Copies,
 }
 
 /// How much memory the guest has, from address 0.
 pub const MEMORY_BYTES: usize = 32 * 4096;
 /// The address of the region that [`Driver::load`] registers.
 pub const IOVA: u64 = 0x7000_0000;
+/// The doorbell page of the context that has the QP.
+pub const DPI: u8 = 1;
 /// The depth of each of Ethernet's rings, and of the NQs.
 const DEPTH: u32 = 256;
 
@@ -113,6 +118,10 @@ impl Driver {
         (self.creq, self.transmit_ring) = (creq, transmit.into());
         let vnic = bytes!(48, 0 => 0x42u16, 20 => 0x60u32, 36 => receive, 38 => completions);
         self.hwrm(vnic).expect("a VNIC");
+        let entry = bytes!(16, 0 => 0x503u16, 4 => u16::from(DPI), 8 => Page::Copies.address());
+        self.poke(Page::CopyTable, 0, &entry);
+        let table = bytes!(64, 0 => 0x1a3u16, 16 => 0x17u16, 24 => Page::CopyTable.address());
+        self.hwrm(table).expect("a table of copies");
         let buffer = bytes!(16, 2 => 2048u16, 8 => Page::Target.address());
         self.poke(Page::Receive, 0, &buffer);
         self.ring(0, 2 << 60 | 1 << 56 | u64::from(receive) << 32 | 1);
@@ -131,8 +140,8 @@ impl Driver {
             24 => Page::RegionList.address(), 32 => IOVA, 40 => 8192u64));
         let cq = make(bytes!(64, 0 => 0x09u8, 28 => nq, 36 => 128u32, 40 => Page::Cq.address()));
         make(bytes!(64, 0 => 0x05u8, 26 => nq, 28 => 32u16, 40 => Page::Srq.address()));
-        let qp = make(bytes!(112, 0 => 0x01u8, 24 => 0x16u32, 28 => 2u8, 29 => 1u8, 36 => 256u32,
-            40 => 32u32, 46 => 6u16, 48 => cq, 52 => cq, 64 => Page::SqList.address(),
+        let qp = make(bytes!(112, 0 => 0x01u8, 24 => 0x16u32, 28 => 2u8, 29 => 1u8, 32 => DPI,
+            36 => 256u32, 40 => 32u32, 46 => 6u16, 48 => cq, 52 => cq, 64 => Page::SqList.address(),
             72 => Page::Rq.address()));
         for (state, mask) in [(1u8, 0x5u32), (2, 0x401_1021), (3, 0xa_e001)] {
             make(bytes!(144, 0 => 0x03u8, 16 => mask, 20 => qp, 24 => state, 25 => 0xfu8,

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use bnxt_re_pci::testing::{Driver, IOVA, MEMORY_BYTES, Page};
+use bnxt_re_pci::testing::{DPI, Driver, IOVA, MEMORY_BYTES, Page};
 use bnxt_re_pci::{Chip, bytes};
 
 const OUTSIDE: u64 = MEMORY_BYTES as u64;
@@ -114,4 +114,40 @@ fn a_large_send_leaves_as_segments_with_their_own_numbers_and_checksums() {
             "4500002d000040004006b6c7c0000201c00002020001000200000007000000095019010040ce00002073656e64",
         ]
     );
+}
+
+/// Rings the RQ with each index, after writing the copy that goes with it, and destroys the QP.
+fn ring_with_copies(steps: &[(u64, Option<u64>)]) -> Vec<String> {
+    let mut driver = Driver::load(Chip::P7);
+    let rq = 1 << 60 | 1 << 58 | u64::from(driver.qp) << 32;
+    for &(index, copy) in steps {
+        if let Some(copy) = copy {
+            driver.poke(Page::Copies, 128, &(rq | copy).to_le_bytes());
+        }
+        driver.ring(DPI, rq | index);
+    }
+    driver.command(bytes!(32, 0 => 0x02u8, 16 => driver.qp)).unwrap();
+    driver.function.take_explanations()
+}
+
+#[test]
+fn a_doorbell_copy_may_be_ahead_but_not_stale_or_missing() {
+    assert_eq!(ring_with_copies(&[(1, Some(1))]), [""; 0]);
+    assert_eq!(ring_with_copies(&[(1, Some(2)), (2, None)]), [""; 0]);
+    assert_eq!(
+        ring_with_copies(&[(1, Some(1)), (2, None)]),
+        ["malformed: Rq 0x2: its doorbell 0x1400000200000002 had the copy 0x1400000200000001"]
+    );
+    assert_eq!(
+        ring_with_copies(&[(1, None)]),
+        ["malformed: Rq 0x2: its doorbell 0x1400000200000001 had no copy"]
+    );
+}
+
+#[test]
+fn a_table_of_copies_that_links_to_itself_is_given_up() {
+    let mut driver = Driver::load(Chip::P7);
+    driver.poke(Page::CopyTable, 0, &bytes!(16, 0 => 5u8, 8 => Page::CopyTable.address()));
+    driver.ring(DPI, 1 << 60 | u64::from(driver.qp) << 32 | 1);
+    expect_explanation(&mut driver, "more than 64 pages");
 }

@@ -7,6 +7,7 @@ use layouts::*;
 
 use crate::chip::{Chip, FIFO_ROOM_MASK, FIFO_ROOM_REGISTER, FIFO_ROOM_SHIFT, FIRMWARE};
 use crate::config::MSIX_VECTORS;
+use crate::copies::Tables;
 use crate::doorbell::FIRST_PAGE;
 use crate::ethernet::Vnic;
 use crate::layout::Layout;
@@ -40,8 +41,7 @@ pub struct Hardware<'a> {
 #[derive(Default)]
 pub struct Hwrm {
     pub vnic: Option<Vnic>,
-    /// The bus addresses of the tables of doorbell copies, from a driver that keeps them.
-    pub doorbell_copies: [Option<u64>; 4],
+    pub doorbell_copies: Tables,
     reserved: FuncQcfgOutput,
     async_event_ring: Option<u16>,
     last_id: u16,

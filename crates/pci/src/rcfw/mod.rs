@@ -20,6 +20,7 @@ use qp::Qps;
 use queues::Queues;
 
 use crate::chip::{Chip, FIRMWARE};
+use crate::copies::{Copies, Group};
 use crate::doorbell;
 use crate::explain::Explanations;
 use crate::layout::Layout;
@@ -35,6 +36,7 @@ const FAILED: u8 = 1;
 pub struct Rcfw {
     pub nic: Nic,
     pub gids: Gids,
+    pub copies: Copies,
     chip: Chip,
     memory: Memory,
     cmdq: Cmdq,
@@ -53,6 +55,7 @@ impl Rcfw {
         Self {
             nic: Nic::new(config),
             gids: Gids::default(),
+            copies: Copies::default(),
             chip,
             memory: memory.clone(),
             cmdq: Cmdq::default(),
@@ -79,6 +82,9 @@ impl Rcfw {
         let base = CmdqBase::parse(&command);
         let (cookie, event) = (base.cookie, base.opcode);
         let mut response = CreqResponse { kind: CREQ_QP_EVENT, cookie, event, ..<_>::default() };
+        for &group in destroyed_by(event) {
+            explanations.check(self.copies.destroy(group, CmdqObject::parse(&command).id));
+        }
         let mut side_buffer = vec![0; usize::from(base.resp_size) * SLOT_BYTES];
         let outcome = self
             .execute(&command, &mut response, &mut side_buffer, rings)
@@ -144,6 +150,15 @@ impl Rcfw {
             _ => bail!("it is not supported"),
         }
         Ok(())
+    }
+}
+
+fn destroyed_by(opcode: u8) -> &'static [Group] {
+    match opcode {
+        DESTROY_QP => &[Group::Sq, Group::Rq],
+        DESTROY_SRQ => &[Group::Srq],
+        DESTROY_CQ => &[Group::Cq],
+        _ => &[],
     }
 }
 

@@ -72,10 +72,10 @@ fn bad_rings_and_doorbells_are_refused_with_a_reason() {
 
 #[test]
 fn a_page_that_leaves_the_guests_memory_fails_the_request() {
-    const REMOTE_ACCESS_ERROR: u8 = 7;
+    const LOCAL_PROTECTION_ERROR: u8 = 4;
     let mut driver = Driver::load(Chip::P7);
-    driver.poke(Page::RegionList, 8, &OUTSIDE.to_le_bytes());
-    assert_eq!(write(&mut driver), REMOTE_ACCESS_ERROR);
+    driver.poke(Page::RegionList, 0, &OUTSIDE.to_le_bytes());
+    assert_eq!(write(&mut driver), LOCAL_PROTECTION_ERROR);
 }
 
 #[test]

@@ -31,7 +31,7 @@ pub mod limits {
     pub const VARIABLE_SGES: u32 = 13;
     /// The slots of a static WQE.
     pub const STATIC_SLOTS: u32 = HEADER_SLOTS + STATIC_SGES;
-    /// Entries of a static send queue that must stay unused.
+    /// Entries of a send queue that must stay unused on P4. Linux's driver adds them on every chip.
     pub const RESERVED_WQES: u32 = 128;
     /// The length of a variable send ring must be a multiple of this many slots.
     pub const SQ_SLOT_ALIGNMENT: u32 = 256;

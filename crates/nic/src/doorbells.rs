@@ -77,7 +77,7 @@ impl Nic {
     }
 
     fn deliver_to_qp(&mut self, offset: usize, doorbell: &Doorbell) -> Outcome {
-        let number = doorbell.xid;
+        let (number, chip) = (doorbell.xid, self.config().chip);
         let (qp, member) = &mut **self.qps.get_mut(&number).ok_or(NO_SUCH_QUEUE)?;
         match (qp.state(), doorbell.kind, &mut qp.rq.receives) {
             // Software flushes these requests by itself.
@@ -96,7 +96,7 @@ impl Nic {
             }
             (_, kind, _) => {
                 self.scheduler.wake(number, member);
-                qp.sq.ring(doorbell)?;
+                qp.sq.ring(doorbell, chip)?;
                 if kind == Kind::PushEnd {
                     let start = qp.sq.push_start.take().ok_or("no push has been started")?;
                     let page = self.push_pages.get(&doorbell.dpi);

@@ -7,6 +7,7 @@ use zerocopy::transmute;
 
 use super::index::{DoorbellIndex, ring_add, ring_distance};
 use super::retransmit::Table;
+use crate::chip::Chip;
 use crate::chip::limits::{HEADER_SLOTS, RESERVED_WQES, SLOT_BYTES, STATIC_SLOTS, VARIABLE_SGES};
 use crate::dma::Dma;
 use crate::hsi::doorbell::Doorbell;
@@ -71,11 +72,12 @@ impl SendQueue {
         (completed % u64::from(self.depth)) as u16
     }
 
-    pub fn ring(&mut self, doorbell: &Doorbell) -> Result<(), &'static str> {
+    /// P4 may complete out of order unless some WQEs stay free. Later chips need no reserve.
+    pub fn ring(&mut self, doorbell: &Doorbell, chip: Chip) -> Result<(), &'static str> {
         let oldest = self.fetched.front().map_or(self.next, |wqe| wqe.position);
         self.producer.produce(doorbell, oldest, self.depth)?;
         let free = self.depth - ring_distance(oldest, doorbell.index, self.depth);
-        if !self.variable && free < RESERVED_WQES {
+        if chip == Chip::P4 && free < RESERVED_WQES {
             return Err("it uses some of the 128 WQEs that must stay free");
         }
         Ok(())

@@ -130,7 +130,7 @@ fn a_bad_doorbell_is_described() {
         (7, 0, "only the kernel"),
     ];
     for (kind, index, words) in faults {
-        let driver = Driver::new(Profile::P5, RC);
+        let driver = Driver::new(Profile::P4, RC);
         driver.adapter.controls().pause();
         driver.ring(kind, if kind == CQ { driver.cq.1.cq_id } else { driver.qp.qpn }, index);
         driver.assert_reported(words);

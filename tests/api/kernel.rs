@@ -11,7 +11,9 @@ fn each_profile_is_recognised() {
     on_every_profile(|rig| {
         let expected = match rig.adapter.profile() {
             Profile::P4 | Profile::P4Linux5_10 => (Chip::P4, WqeMode::Static, 6, 96, false),
-            Profile::P5 | Profile::P5Linux6_1 => (Chip::P5, WqeMode::Static, 6, 96, true),
+            Profile::P5 | Profile::P5Linux6_1 | Profile::P5Vendor6 => {
+                (Chip::P5, WqeMode::Static, 6, 96, true)
+            }
             Profile::P7Linux6_11 => (Chip::P7, WqeMode::Static, 6, 96, true),
             _ => (Chip::P7, WqeMode::Variable, 13, 208, true),
         };
@@ -115,12 +117,17 @@ fn the_unused_bytes_of_requests_are_zero_on_a_dirty_stack() {
         dirty_the_stack();
         let cq = rig.cq();
         let request = wire::commands(&trace, CREATE_CQ).remove(0);
-        assert!(request[16..].iter().all(|&byte| byte == 0), "{request:?}");
+        // Under Broadcom's driver the mask may ask for doorbell copies.
+        let is_vendor = VENDOR.contains(&rig.adapter.profile());
+        assert!(
+            request[16 + usize::from(is_vendor)..].iter().all(|&byte| byte == 0),
+            "{request:?}"
+        );
         dirty_the_stack();
         drop(rig.qp::<Rc>(&cq, |it| it));
         let mut request = wire::commands(&trace, CREATE_QP).remove(0);
         let slots: Vec<_> = request.drain(32..36).collect();
-        assert_eq!(slots == [0; 4], rig.context.wqe_mode() == WqeMode::Static);
+        assert_eq!(slots == [0; 4], is_vendor || rig.context.wqe_mode() == WqeMode::Static);
         assert!(request[24..].iter().all(|&byte| byte == 0), "{request:?}");
     });
 }
@@ -147,7 +154,7 @@ fn the_drivers_methods_name_each_attribute_once() {
 
 #[test]
 fn a_doorbell_waits_for_a_full_fifo_and_raises_the_alarm() {
-    on(&[Profile::P5, Profile::P7], |rig| {
+    on(&[&[Profile::P5, Profile::P7], VENDOR].concat(), |rig| {
         let (mut near, mut far) = rig.pair();
         far.expect(0..1);
         rig.controls().set_fifo_occupancy(600).unwrap();

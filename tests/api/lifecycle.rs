@@ -69,7 +69,10 @@ fn a_rate_limit_reaches_the_kernels_that_have_one() {
     on_every_profile(|rig| {
         let (near, _far) = rig.pair();
         let taken = near.qp.modify(&QpAttributes::new().rate_limit(1000)).is_ok();
-        assert_eq!(taken, rig.adapter.profile() == Profile::P7Linux2026);
+        assert_eq!(
+            taken,
+            [Profile::P7Linux2026, Profile::P7Vendor8].contains(&rig.adapter.profile())
+        );
         assert_eq!(rig.controls().rate_limit(near.qp.number()), if taken { 1000 } else { 0 });
     });
 }

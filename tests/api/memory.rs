@@ -158,7 +158,11 @@ fn a_dma_buf_is_written_and_sent_at_its_own_address_where_the_kernel_has_them() 
             rig.pd.register_dmabuf(file.as_fd(), PAGE + 16, length, ADDRESS, Access::REMOTE_WRITE)
         };
         refused(register(PAGE), &["reg_dmabuf_mr"]);
-        assert_eq!(register(100).is_ok(), MODERN.contains(&rig.adapter.profile()));
+        let profile = rig.adapter.profile();
+        assert_eq!(
+            register(100).is_ok(),
+            MODERN.contains(&profile) && profile != Profile::P7Vendor7
+        );
         let Ok(region) = register(100) else { return };
 
         let (mut pair, mut landed) = (rig.pair(), [0; 8]);

@@ -71,7 +71,7 @@ fn only_inline_requests_are_pushed() {
         }
         assert_eq!(
             rig.controls().pushes(),
-            if rig.adapter.profile() == Profile::P5 { 2 } else { 0 }
+            if [Profile::P5, Profile::P5Vendor6].contains(&rig.adapter.profile()) { 2 } else { 0 }
         );
     });
 }

@@ -13,8 +13,13 @@ use bnxt_re::kernel::boundary::Host;
 const READ_ONLY: u32 = 0o444;
 const NODES: &str = "/dev/infiniband";
 /// Those below `/sys` hide the machine's own RDMA devices.
-const ROOTS: [&str; 4] =
-    [NODES, "/sys/class/infiniband", "/sys/class/infiniband_verbs", "/sys/class/misc/rdma_cm"];
+const ROOTS: [&str; 5] = [
+    NODES,
+    "/sys/class/infiniband",
+    "/sys/class/infiniband_verbs",
+    "/sys/class/misc/rdma_cm",
+    "/sys/module/bnxt_re",
+];
 
 pub fn serves(path: &str) -> bool {
     let below = |root| path.strip_prefix(root);
@@ -39,6 +44,7 @@ impl Tree {
     pub fn publish(host: &dyn Host, directory: &Path) -> io::Result<Self> {
         let mut files = BTreeMap::new();
         collect(host, "class", &mut files);
+        collect(host, "module", &mut files);
         let mut hasher = DefaultHasher::new();
         files.hash(&mut hasher);
         let root = std::path::absolute(directory)?.join(format!("tree-{:x}", hasher.finish()));

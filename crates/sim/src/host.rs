@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bnxt_re::abi::rdma_cm;
 use bnxt_re::kernel::boundary::{DeviceFile, DoorbellCallback, Host};
+use bnxt_re::kernel::pages::Page;
 use bnxt_re_nic::Nic;
 use memmap2::MmapRaw;
 
@@ -108,7 +109,11 @@ impl DeviceFile for VerbsFile {
     }
 
     fn map(&self, offset: u64, length: usize, writable: bool) -> io::Result<MmapRaw> {
-        self.call(|kernel, _| kernel.mmap(self.context, offset, length, writable))
+        self.call(|kernel, _| kernel.mmap(self.context, offset, length, writable, false))
+    }
+
+    fn map_locked(&self, offset: u64, length: usize) -> io::Result<Page> {
+        self.call(|kernel, _| kernel.mmap(self.context, offset, length, true, true)).map(Page::from)
     }
 
     fn doorbell_callback(&self) -> Option<Box<dyn DoorbellCallback>> {

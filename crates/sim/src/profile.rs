@@ -20,6 +20,14 @@ pub enum Profile {
     P7Linux2026,
     /// P7 under Linux 6.11: static WQEs with an MSN table.
     P7Linux6_11,
+    /// P5 under Broadcom's own driver, release 230: ABI 6, static WQEs and push.
+    P5Vendor6,
+    /// P7 under Broadcom's release 230: ABI 6, variable WQEs and doorbell copies.
+    P7Vendor6,
+    /// P7 under Broadcom's release 233 on an old kernel: ABI 7, and no dma-bufs.
+    P7Vendor7,
+    /// P7 under Broadcom's release 233: ABI 8, with the driver's ioctl methods and rate limits.
+    P7Vendor8,
 }
 
 impl Profile {
@@ -32,6 +40,10 @@ impl Profile {
         Self::P5Linux6_1,
         Self::P7Linux2026,
         Self::P7Linux6_11,
+        Self::P5Vendor6,
+        Self::P7Vendor6,
+        Self::P7Vendor7,
+        Self::P7Vendor8,
     ];
 
     /// A short name, such as `p7` or `p5-linux-6.1`.
@@ -44,6 +56,10 @@ impl Profile {
             Self::P5Linux6_1 => "p5-linux-6.1",
             Self::P7Linux2026 => "p7-linux-2026",
             Self::P7Linux6_11 => "p7-linux-6.11",
+            Self::P5Vendor6 => "p5-vendor-6",
+            Self::P7Vendor6 => "p7-vendor-6",
+            Self::P7Vendor7 => "p7-vendor-7",
+            Self::P7Vendor8 => "p7-vendor-8",
         }
     }
 

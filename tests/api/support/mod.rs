@@ -19,9 +19,21 @@ pub const QKEY: u32 = 0x1111;
 pub const GRH: usize = Completion::GRH_BYTES;
 /// A place whose key belongs to no region.
 pub const NOWHERE: Remote = Remote { address: 0x1000, rkey: 0 };
-/// The profiles whose kernel can resize CQs, and has dma-bufs and the driver's own methods.
-pub const MODERN: &[Profile] =
-    &[Profile::P4, Profile::P5, Profile::P7, Profile::P7Linux2026, Profile::P7Linux6_11];
+/// The profiles whose kernel can resize CQs, and tells the errors of a QP apart.
+pub const MODERN: &[Profile] = &[
+    Profile::P4,
+    Profile::P5,
+    Profile::P7,
+    Profile::P7Linux2026,
+    Profile::P7Linux6_11,
+    Profile::P5Vendor6,
+    Profile::P7Vendor6,
+    Profile::P7Vendor7,
+    Profile::P7Vendor8,
+];
+/// The profiles that have Broadcom's own driver.
+pub const VENDOR: &[Profile] =
+    &[Profile::P5Vendor6, Profile::P7Vendor6, Profile::P7Vendor7, Profile::P7Vendor8];
 const CQ_DEPTH: u32 = 1024;
 
 pub struct Rig {

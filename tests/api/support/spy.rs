@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use bnxt_re::Device;
 use bnxt_re::kernel::boundary::{DeviceFile, DoorbellCallback, Host};
+use bnxt_re::kernel::pages::Page;
 use bnxt_re_sim::{Adapter, Profile};
 use memmap2::MmapRaw;
 
@@ -110,6 +111,10 @@ impl DeviceFile for Spy<Box<dyn DeviceFile>> {
 
     fn map(&self, offset: u64, length: usize, writable: bool) -> io::Result<MmapRaw> {
         uncounted(|| self.0.map(offset, length, writable))
+    }
+
+    fn map_locked(&self, offset: u64, length: usize) -> io::Result<Page> {
+        uncounted(|| self.0.map_locked(offset, length))
     }
 
     fn doorbell_callback(&self) -> Option<Box<dyn DoorbellCallback>> {

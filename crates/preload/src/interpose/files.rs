@@ -48,6 +48,10 @@ fn map(
     if flags & libc::MAP_SHARED == 0 || flags & libc::MAP_FIXED != 0 {
         return Err(errno(libc::EINVAL));
     }
+    if flags & libc::MAP_LOCKED != 0 && protection & libc::PROT_WRITE != 0 {
+        let page = node.file.map_locked(offset as u64, length)?;
+        return Ok(mem::ManuallyDrop::new(page).at::<u8>(0).cast());
+    }
     let mapping = node.file.map(offset as u64, length, protection & libc::PROT_WRITE != 0)?;
     // Stock maps its doorbells write-only. Our provider never does, and needs no trap.
     let is_trapped = protection == libc::PROT_WRITE && !doorbells_are_plain();

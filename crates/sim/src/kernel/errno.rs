@@ -10,8 +10,8 @@ pub type Result<T = ()> = std::result::Result<T, Errno>;
 macro_rules! errnos {
     ($($name:ident)*) => {$(pub const $name: Errno = Errno(libc::$name);)*};
 }
-errnos!(EBADF EBUSY EEXIST EFAULT EINVAL EIO ENETUNREACH ENODATA ENOENT ENOMEM ENOSPC ENOTTY);
-errnos!(EOPNOTSUPP EPERM EPROTONOSUPPORT);
+errnos!(EAGAIN EBADF EBUSY EEXIST EFAULT EINVAL EIO ENETUNREACH ENODATA ENOENT ENOMEM);
+errnos!(ENOSPC ENOTTY EOPNOTSUPP EPERM EPROTONOSUPPORT);
 
 pub fn require(condition: bool, errno: Errno) -> Result {
     if condition { Ok(()) } else { Err(errno) }

@@ -1,4 +1,5 @@
-//! What each release of Linux can do, and gets wrong. Each is written as a change to the last.
+//! What each release of Linux, and of Broadcom's driver, can do and gets wrong. Each is written as
+//! a change to an earlier one.
 
 use super::errno::{EINVAL, EOPNOTSUPP, Errno};
 
@@ -14,10 +15,22 @@ pub enum ModeReport {
     OnRequest,
 }
 
+/// What `modify_srq` does with a limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SrqLimit {
+    /// It rings some QP's send doorbell by mistake.
+    RingsQp,
+    Arms,
+    /// It leaves the arming to the provider.
+    OnlyRecords,
+}
+
 /// The features of the uverbs core and the bnxt_re driver in one release.
 #[derive(Clone, Copy, Debug)]
 pub struct Release {
     pub extended_commands: bool,
+    /// The driver turns this one extended command on, under a core that leaves it to drivers.
+    pub extended_modify_qp: bool,
     /// The core has the method that registers a dma-buf.
     pub dmabuf_method: bool,
     /// A query of the port gives `active_speed_ex`.
@@ -27,6 +40,10 @@ pub struct Release {
     /// Inside INVOKE_WRITE, GET_CONTEXT takes the command's number for a list of descriptors.
     pub misreads_wrapped_get_context: bool,
 
+    /// The driver's `abi_version` in sysfs.
+    pub abi_version: u32,
+    /// What `/sys/module/bnxt_re/version` says. Linux's own module has none.
+    pub module_version: Option<&'static str>,
     pub wqe_mode: ModeReport,
     /// The driver reads the context request, and can leave depths unrounded.
     pub exact_depths: bool,
@@ -44,8 +61,7 @@ pub struct Release {
     pub reports_udp_port_as_flow_label: bool,
     /// A new SRQ gets ARMENA even if it is made with no limit.
     pub always_enables_srq: bool,
-    /// `modify_srq` arms the SRQ, and does not ring some QP's send doorbell.
-    pub arms_srq: bool,
+    pub srq_limit: SrqLimit,
     /// Every QP allows remote reads and writes, whatever it is told.
     pub forces_remote_access: bool,
     /// The driver checks the length and the tail of its part of a command.
@@ -59,12 +75,22 @@ pub struct Release {
     pub raw_packet_qps: bool,
 }
 
+impl Release {
+    /// Whether the driver is Broadcom's own, and not the one in Linux.
+    pub fn is_broadcom(&self) -> bool {
+        self.module_version.is_some()
+    }
+}
+
 pub const LINUX_5_10: Release = Release {
     extended_commands: false,
+    extended_modify_qp: false,
     dmabuf_method: false,
     extended_port_speed: false,
     unsupported_access: EINVAL,
     misreads_wrapped_get_context: false,
+    abi_version: 1,
+    module_version: None,
     wqe_mode: ModeReport::Absent,
     exact_depths: false,
     driver_methods: false,
@@ -75,7 +101,7 @@ pub const LINUX_5_10: Release = Release {
     reports_qp_port: false,
     reports_udp_port_as_flow_label: false,
     always_enables_srq: false,
-    arms_srq: false,
+    srq_limit: SrqLimit::RingsQp,
     forces_remote_access: true,
     strict_udata: false,
     private_toggle_pages: false,
@@ -86,6 +112,7 @@ pub const LINUX_5_10: Release = Release {
 
 pub const LINUX_6_1: Release = Release {
     extended_commands: true,
+    extended_modify_qp: true,
     dmabuf_method: true,
     wqe_mode: ModeReport::Always,
     ..LINUX_5_10
@@ -101,7 +128,7 @@ pub const LINUX_6_11: Release = Release {
     dmabuf: true,
     tells_qp_errors_apart: true,
     reports_qp_port: true,
-    arms_srq: true,
+    srq_limit: SrqLimit::Arms,
     ..LINUX_6_1
 };
 
@@ -122,4 +149,42 @@ pub const LINUX_7_3: Release = Release {
     rate_limit: true,
     raw_packet_qps: true,
     ..LINUX_6_12
+};
+
+/// Broadcom's release 230, on the core of Linux 6.1.
+pub const BROADCOM_230: Release = Release {
+    abi_version: 6,
+    module_version: Some("230.0.132.0"),
+    exact_depths: true,
+    resize_cq: true,
+    dmabuf: true,
+    reserves_wqes_on_every_chip: false,
+    tells_qp_errors_apart: true,
+    reports_qp_port: true,
+    srq_limit: SrqLimit::OnlyRecords,
+    forces_remote_access: false,
+    ..LINUX_6_1
+};
+
+/// Broadcom's release 233, on the core of Linux 6.12.
+pub const BROADCOM_233: Release = Release {
+    extended_port_speed: true,
+    unsupported_access: EOPNOTSUPP,
+    abi_version: 8,
+    module_version: Some("233.2.77.9"),
+    driver_methods: true,
+    rate_limit: true,
+    ..BROADCOM_230
+};
+
+/// The same on a core so old that it has no ranged `mmap` entries, and no dma-bufs.
+pub const BROADCOM_233_ABI_7: Release = Release {
+    extended_commands: false,
+    dmabuf_method: false,
+    extended_port_speed: false,
+    unsupported_access: EINVAL,
+    abi_version: 7,
+    driver_methods: false,
+    dmabuf: false,
+    ..BROADCOM_233
 };

@@ -27,6 +27,9 @@ impl Sysfs {
             "class/misc/rdma_cm",
             &[("abi_version", &rdma_cm::ABI_VERSION), ("dev", &RDMA_CM_NUMBER)],
         );
+        if let Some(version) = driver.model.release.module_version {
+            sysfs.add("module/bnxt_re", &[("version", &version)]);
+        }
         if !driver.is_removed {
             let (verbs, device) = (
                 format!("class/infiniband_verbs/{NODE}"),

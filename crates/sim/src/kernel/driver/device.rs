@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use bnxt_re::abi::uverbs::QueryQpReply;
 use bnxt_re_nic::wire::Nak;
-use bnxt_re_nic::{Event, KERNEL_DPI, Nic, QpError, QpType, SendError};
+use bnxt_re_nic::{Event, Fault, KERNEL_DPI, Nic, QpError, QpType, SendError};
 
+use super::copies::DoorbellCopies;
 use super::model::Model;
-use super::ucontext::{ContextId, Ucontext};
+use super::ucontext::{ContextId, Element, Ucontext};
 use crate::gid::{self, Gid};
 use crate::link::Station;
 use crate::log::Log;
@@ -26,10 +27,13 @@ pub enum KernelDoorbell {
 }
 
 impl KernelDoorbell {
-    pub fn ring(self, nic: &mut Nic, xid: u32, index: u32, toggle: u8) {
+    /// Returns what it has stored.
+    pub fn ring(self, nic: &mut Nic, xid: u32, index: u32, toggle: u8) -> u64 {
         const VALID: u64 = 1 << 58;
         let low = u64::from(toggle) << 25 | u64::from(index);
-        nic.ring(KERNEL_DPI, 0, (self as u64) << 60 | VALID | u64::from(xid) << 32 | low);
+        let value = (self as u64) << 60 | VALID | u64::from(xid) << 32 | low;
+        nic.ring(KERNEL_DPI, 0, value);
+        value
     }
 }
 
@@ -46,14 +50,6 @@ pub enum AsyncEvent {
     SrqError = 14,
     SrqLimitReached = 15,
     LastWqeReached = 16,
-}
-
-/// A queue that can have asynchronous events, by the NIC's ID.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Element {
-    Cq(u32),
-    Qp(u32),
-    Srq(u32),
 }
 
 /// What the driver passes on to the core.
@@ -79,6 +75,8 @@ impl Toggle {
 
 pub struct Cq {
     pub toggle: Toggle,
+    /// 0 if it has no ring. Polling such a CQ in the kernel raises the pacing alarm.
+    pub depth: u32,
     /// The ring from before a resize is still pinned.
     pub is_resizing: bool,
 }
@@ -114,6 +112,7 @@ pub struct Driver {
     pub pacing_alarms: u64,
     /// A QP error is to come during the next move to RESET.
     pub fails_during_reset: bool,
+    pub copies: DoorbellCopies,
     /// Hands out QP numbers, which all adapters on a fabric share.
     pub(super) station: Arc<Station>,
     /// The `mmap` offset that each PD holds for the doorbell page, if any.
@@ -146,6 +145,7 @@ impl Driver {
             fifo_occupancy: 0,
             pacing_alarms: 0,
             fails_during_reset: false,
+            copies: DoorbellCopies::new(model.release.abi_version),
             station,
             pds: BTreeMap::new(),
             last_pd: 0,
@@ -156,18 +156,25 @@ impl Driver {
         }
     }
 
+    /// Holds a doorbell of the provider's against the rules that come with this driver.
+    pub fn check_doorbell(&mut self, doorbell: u64) {
+        if let Some(fault) = self.copies.check(doorbell) {
+            self.log.report(Fault::Provider, fault);
+        }
+    }
+
     /// Does what the interrupt handlers do. The toggle is stored and ARMENA rung before the
     /// program hears of an event, so that it can arm again at once.
     pub fn handle(&mut self, event: Event, nic: &mut Nic) -> Option<Notice> {
         let (element, event) = match event {
             Event::CqNotification { cq, toggle } => {
                 self.cqs.get_mut(&cq)?.toggle.set(toggle);
-                KernelDoorbell::CqArmEna.ring(nic, cq, 0, toggle);
+                self.copies.store(KernelDoorbell::CqArmEna.ring(nic, cq, 0, toggle));
                 return Some(Notice::Completion(cq));
             }
             Event::SrqLimit { srq, toggle } => {
                 self.srqs.get_mut(&srq)?.toggle.set(toggle);
-                KernelDoorbell::SrqArmEna.ring(nic, srq, 0, toggle);
+                self.copies.store(KernelDoorbell::SrqArmEna.ring(nic, srq, 0, toggle));
                 (Element::Srq(srq), AsyncEvent::SrqLimitReached)
             }
             Event::CqOverflow { cq } => (Element::Cq(cq), AsyncEvent::CqError),

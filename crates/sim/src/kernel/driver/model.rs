@@ -12,6 +12,7 @@ pub const MAX_SRQ_WR: u32 = 0x7fff;
 pub const MAX_RD_ATOMIC: u8 = 126;
 const FIRMWARE_MAX_QP_WR: u32 = 0x8000;
 const VARIABLE_MAX_QP_WR: u32 = 4351;
+const BROADCOM_MAX_RQ_WQES: u32 = 0x1_0000;
 
 /// What the driver has worked out from the firmware's answers.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +24,8 @@ pub struct Model {
     /// A context can have variable WQEs.
     pub variable_wqes: bool,
     pub max_qp_wr: u32,
+    /// Broadcom's driver allows a receive queue more than the `max_qp_wr` that it reports.
+    pub max_recv_wr: u32,
     pub max_sge: u32,
     pub max_inline_data: u32,
     /// The context reply says that there is an MSN table.
@@ -30,6 +33,7 @@ pub struct Model {
     pub push: bool,
     /// The depth of the doorbell FIFO, if doorbells are paced.
     pub fifo_depth: Option<u32>,
+    pub doorbell_copies: bool,
 }
 
 impl From<Profile> for Model {
@@ -42,6 +46,10 @@ impl From<Profile> for Model {
             Profile::P5Linux6_1 => Self::new(Chip::P5, LINUX_6_1),
             Profile::P7Linux6_11 => Self::new(Chip::P7, LINUX_6_11),
             Profile::P7Linux2026 => Self::new(Chip::P7, LINUX_7_3),
+            Profile::P5Vendor6 => Self::new(Chip::P5, BROADCOM_230),
+            Profile::P7Vendor6 => Self::new(Chip::P7, BROADCOM_230),
+            Profile::P7Vendor7 => Self::new(Chip::P7, BROADCOM_233_ABI_7),
+            Profile::P7Vendor8 => Self::new(Chip::P7, BROADCOM_233),
         }
     }
 }
@@ -53,7 +61,10 @@ impl Model {
             Chip::P5 => (0x1750, Some(0x2c00)),
             Chip::P7 => (0x1760, Some(0x8000)),
         };
-        let variable_wqes = chip == Chip::P7 && release.wqe_mode == ModeReport::OnRequest;
+        let is_broadcom = release.is_broadcom();
+        let variable_wqes =
+            chip == Chip::P7 && (is_broadcom || release.wqe_mode == ModeReport::OnRequest);
+        let has_push_and_pacing = is_broadcom || release.driver_methods;
         let (max_qp_wr, max_sge) = if variable_wqes {
             (VARIABLE_MAX_QP_WR, VARIABLE_SGES)
         } else if chip == Chip::P4 || release.reserves_wqes_on_every_chip {
@@ -67,11 +78,13 @@ impl Model {
             chip_number,
             variable_wqes,
             max_qp_wr,
+            max_recv_wr: if is_broadcom { BROADCOM_MAX_RQ_WQES } else { max_qp_wr },
             max_sge,
             max_inline_data: max_sge * SLOT_BYTES,
             announces_msn_table: chip == Chip::P7,
-            push: chip == Chip::P5 && release.driver_methods,
-            fifo_depth: fifo_depth.filter(|_| release.driver_methods),
+            push: chip == Chip::P5 && has_push_and_pacing,
+            fifo_depth: fifo_depth.filter(|_| has_push_and_pacing),
+            doorbell_copies: is_broadcom && chip == Chip::P7,
         }
     }
 }

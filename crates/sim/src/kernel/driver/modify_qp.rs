@@ -161,18 +161,22 @@ impl Call<'_> {
         }
     }
 
-    /// It is as wrong as the real driver's answer: that shifts the MTU twice, leaves out the
-    /// current state, and gives the P_Key for its index.
+    /// It is as wrong as the real drivers' answer. They give the P_Key for its index, and Linux's
+    /// shifts the MTU twice and leaves out the current state.
     pub fn query_qp(&self, number: u32) -> Result<QueryQpReply> {
         let (release, live) = (&self.driver.model.release, self.nic.query_qp(number)?);
         let mut known = self.driver.qps[&number].attributes;
         if release.reports_udp_port_as_flow_label && known.dest.is_global != 0 {
             known.dest.flow_label = udp_source_port(live.dest_qp).into();
         }
+        let (cur_qp_state, path_mtu) = match release.is_broadcom() {
+            true => (live.state, (live.path_mtu / MTU_UNIT).max(2).ilog2() as u8),
+            false => (QpState::Reset, MTU_256),
+        };
         Ok(QueryQpReply {
             qp_state: live.state as u8,
-            cur_qp_state: QpState::Reset as u8,
-            path_mtu: MTU_256,
+            cur_qp_state: cur_qp_state as u8,
+            path_mtu,
             pkey_index: if live.state == QpState::Reset { 0 } else { DEFAULT_PKEY },
             port_num: if release.reports_qp_port { PORT } else { 0 },
             qp_access_flags: live.access.bits(),

@@ -8,7 +8,7 @@ use super::ucontext::{MmapEntry, Pacing, PacingPages, Ucontext};
 use crate::kernel::errno::{EEXIST, EINVAL, EOPNOTSUPP, Result, require};
 use crate::memory::page_size;
 
-const FIFO_REGISTER: u32 = 0x21a8;
+pub const FIFO_REGISTER: u32 = 0x21a8;
 const FIFO_ROOM_SHIFT: u32 = 15;
 const FIFO_ROOM_MASK: u32 = 0xffff << FIFO_ROOM_SHIFT;
 const PACING_THRESHOLD: u32 = 250;
@@ -70,7 +70,7 @@ impl Call<'_> {
         Ok(Granted { offset, dpi: self.context.push_dpi() })
     }
 
-    fn pacing_pages(&mut self) -> Result<PacingPages> {
+    pub(super) fn pacing_pages(&mut self) -> Result<PacingPages> {
         if self.context.pacing_pages.is_none() {
             let pages = &self.context.pages;
             self.context.pacing_pages =

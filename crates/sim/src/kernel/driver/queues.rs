@@ -5,12 +5,15 @@ use std::sync::Arc;
 use bnxt_re::abi::uverbs::{
     CreateQp, CreateSrq, ModifySrq, QueryQpReply, QuerySrqReply, SRQ_LIMIT,
 };
-use bnxt_re_nic::limits::{CQE_BYTES, HEADER_SLOTS, SLOT_BYTES, STATIC_SGES};
+use bnxt_re_nic::limits::{CQE_BYTES, HEADER_SLOTS, IDS, SLOT_BYTES, STATIC_SGES};
 use bnxt_re_nic::{CqConfig, Dma, Fault, QpConfig, QpType, RecvConfig, SqConfig, SrqConfig};
 
+use super::copies::{Claimed, Group};
 use super::device::{Call, Cq, KernelDoorbell, Qp, Srq, Toggle};
 use super::model::{MAX_CQES, MAX_SRQ_WR};
+use super::ucontext::Element;
 use crate::kernel::errno::{EBUSY, EFAULT, EINVAL, ENOMEM, EOPNOTSUPP, Result, require};
+use crate::kernel::release::SrqLimit;
 use crate::memory::page_size;
 
 pub const TYPE_RC: u8 = 2;
@@ -44,9 +47,35 @@ impl Call<'_> {
         Ok(Toggle { context: self.context.id, value: 0, page: page.transpose()? })
     }
 
-    fn pin_cq(&mut self, address: u64, cqe: u32) -> Result<(Arc<dyn Dma>, u32)> {
+    /// Gives a queue its doorbell copies, and returns their key. That is 0 where there are none.
+    pub(super) fn claim_copies(&mut self, group: Group, id: u32) -> Result<u64> {
+        if !self.driver.model.doorbell_copies {
+            return Ok(0);
+        }
+        let Claimed { key, fault } = self.driver.copies.claim(self.context, group, id)?;
+        fault.into_iter().for_each(|fault| self.driver.log.report(Fault::Provider, fault));
+        Ok(key)
+    }
+
+    /// Takes back a queue's doorbell copies and `mmap` offsets.
+    fn release_pages(&mut self, queue: Element, groups: &[Group], id: u32) {
+        for &group in groups {
+            let fault = self.driver.copies.release(self.context, group, id);
+            // A program goes on ringing while its device is removed.
+            if let Some(fault) = fault.filter(|_| !self.driver.is_removed) {
+                self.driver.log.report(Fault::Provider, fault);
+            }
+        }
+        self.context.remove_entries_of(queue);
+    }
+
+    pub(super) fn cq_depth(&self, cqe: u32) -> Result<u32> {
         require((1..=MAX_CQES).contains(&cqe), EINVAL)?;
-        let depth = self.context.depth(cqe, 1, MAX_CQES);
+        Ok(self.context.depth(cqe, 1, MAX_CQES))
+    }
+
+    fn pin_cq(&mut self, address: u64, cqe: u32) -> Result<(Arc<dyn Dma>, u32)> {
+        let depth = self.cq_depth(cqe)?;
         Ok((self.pin_ring(address, depth * CQE_BYTES)?, depth))
     }
 
@@ -55,8 +84,17 @@ impl Call<'_> {
         let ((ring, depth), toggle) = (self.pin_cq(address, cqe)?, self.new_toggle()?);
         let id = self.nic.create_cq(CqConfig { ring, depth, dpi: self.context.dpi() })?;
         KernelDoorbell::CqArmEna.ring(self.nic, id, 0, 0);
-        self.driver.cqs.insert(id, Cq { toggle, is_resizing: false });
+        self.driver.cqs.insert(id, Cq { toggle, depth, is_resizing: false });
         Ok((id, depth))
+    }
+
+    /// Makes a CQ that the NIC does not know, with an ID above the NIC's, and a depth of 0.
+    pub(super) fn create_cq_without_ring(&mut self, cqe: u32) -> Result<(u32, u32)> {
+        self.cq_depth(cqe)?;
+        let id = self.driver.cqs.last_key_value().map_or(IDS, |(last, _)| IDS.max(last + 1));
+        let toggle = Toggle { context: self.context.id, value: 0, page: None };
+        self.driver.cqs.insert(id, Cq { toggle, depth: 0, is_resizing: false });
+        Ok((id, 0))
     }
 
     /// Returns the depth of the new ring at `address`.
@@ -64,16 +102,20 @@ impl Call<'_> {
         require(!self.driver.cqs[&id].is_resizing, EBUSY)?;
         let (ring, depth) = self.pin_cq(address, cqe)?;
         self.nic.resize_cq(id, ring, depth)?;
-        self.driver.cqs.entry(id).and_modify(|cq| cq.is_resizing = true);
+        self.driver.cqs.entry(id).and_modify(|cq| (cq.depth, cq.is_resizing) = (depth, true));
         Ok(depth)
     }
 
     /// Polling a user's CQ in the kernel finds nothing, and lets go of the ring before a resize.
     pub fn poll_cq(&mut self, id: u32) {
-        self.driver.cqs.entry(id).and_modify(|cq| cq.is_resizing = false);
+        if let Some(cq) = self.driver.cqs.get_mut(&id) {
+            cq.is_resizing = false;
+            self.driver.pacing_alarms += u64::from(cq.depth == 0);
+        }
     }
 
     pub fn destroy_cq(&mut self, id: u32) {
+        self.release_pages(Element::Cq(id), &[Group::Cq], id);
         self.driver.cqs.remove(&id);
         _ = self.nic.destroy_cq(id);
     }
@@ -102,16 +144,20 @@ impl Call<'_> {
     pub fn modify_srq(&mut self, id: u32, request: &ModifySrq) -> Result {
         let (srq, limit) = (&self.driver.srqs[&id], request.srq_limit);
         require(request.attr_mask == SRQ_LIMIT && limit <= srq.depth, EINVAL)?;
-        if self.driver.model.release.arms_srq {
-            KernelDoorbell::SrqArm.ring(self.nic, id, limit, srq.toggle.value);
-        } else {
-            let qp = id | limit;
-            let message = format!(
-                "SRQ {id}: this kernel answers a limit by ringing the send doorbell of QP {qp:#x}"
-            );
-            self.driver.log.report(Fault::Provider, message);
-            if self.driver.qps.contains_key(&qp) {
-                KernelDoorbell::Sq.ring(self.nic, qp, limit, 0);
+        match self.driver.model.release.srq_limit {
+            SrqLimit::Arms => {
+                _ = KernelDoorbell::SrqArm.ring(self.nic, id, limit, srq.toggle.value)
+            }
+            SrqLimit::OnlyRecords => {}
+            SrqLimit::RingsQp => {
+                let qp = id | limit;
+                let message = format!(
+                    "SRQ {id}: this kernel answers a limit by ringing the send doorbell of QP {qp:#x}"
+                );
+                self.driver.log.report(Fault::Provider, message);
+                if self.driver.qps.contains_key(&qp) {
+                    KernelDoorbell::Sq.ring(self.nic, qp, limit, 0);
+                }
             }
         }
         Ok(())
@@ -123,6 +169,7 @@ impl Call<'_> {
     }
 
     pub fn destroy_srq(&mut self, id: u32) {
+        self.release_pages(Element::Srq(id), &[Group::Srq], id);
         self.driver.srqs.remove(&id);
         _ = self.nic.destroy_srq(id);
     }
@@ -130,7 +177,8 @@ impl Call<'_> {
     /// Checks a new QP's type and capacities against the device's.
     pub(super) fn check_qp(&self, request: &CreateQp) -> Result<QpType> {
         let model = &self.driver.model;
-        let within_limits = request.max_send_wr.max(request.max_recv_wr) <= model.max_qp_wr
+        let within_limits = request.max_send_wr <= model.max_qp_wr
+            && request.max_recv_wr <= model.max_recv_wr
             && request.max_send_sge.max(request.max_recv_sge) <= model.max_sge
             && request.max_inline_data <= model.max_inline_data;
         require(within_limits, EINVAL)?;
@@ -171,6 +219,7 @@ impl Call<'_> {
     }
 
     pub fn destroy_qp(&mut self, number: u32) {
+        self.release_pages(Element::Qp(number), &[Group::Sq, Group::Rq], number);
         self.driver.qps.remove(&number);
         _ = self.nic.destroy_qp(number);
         self.driver.station.release_qp_number(number);

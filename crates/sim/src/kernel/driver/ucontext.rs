@@ -17,11 +17,20 @@ const DPI_PAIRS: u32 = 0x700;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ContextId(pub u32);
 
+/// A queue that can have asynchronous events, by the NIC's ID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Element {
+    Cq(u32),
+    Qp(u32),
+    Srq(u32),
+}
+
 /// What an `mmap` offset gives.
 pub enum MmapEntry {
     Doorbell(Arc<Page>),
     Writable(Arc<Page>),
     ReadOnly(Arc<Page>),
+    DoorbellCopies(Arc<Page>),
 }
 
 /// What the driver tells programs about the doorbell FIFO: `struct bnxt_qplib_db_pacing_data`.
@@ -57,7 +66,13 @@ pub struct Ucontext {
     pub(super) pacing_layout: Option<PacingLayout>,
     pub(super) variable_wqes: bool,
     pub(super) exact_depths: bool,
+    /// Static and variable send rings go without the reserved WQEs.
+    pub(super) no_reserved_wqes: bool,
+    /// Every receive has room for just the SGEs that were asked for.
+    pub(super) small_recv_wqes: bool,
     entries: BTreeMap<u64, MmapEntry>,
+    /// The offsets that last as long as a queue.
+    queue_offsets: BTreeMap<Element, Vec<u64>>,
     /// The unused offsets below `next_offset`.
     free_offsets: BTreeSet<u64>,
     next_offset: u64,
@@ -75,7 +90,10 @@ impl Ucontext {
             pacing_layout: None,
             variable_wqes: false,
             exact_depths: false,
+            no_reserved_wqes: false,
+            small_recv_wqes: false,
             entries: BTreeMap::new(),
+            queue_offsets: BTreeMap::new(),
             free_offsets: BTreeSet::new(),
             next_offset: 0,
         }
@@ -108,11 +126,33 @@ impl Ucontext {
         Ok(MmapEntry::Doorbell(self.doorbell_page.insert(page).clone()))
     }
 
+    /// Makes `offset` the first that [`insert_entry`](Self::insert_entry) gives.
+    pub(super) fn start_offsets_at(&mut self, offset: u64) {
+        self.next_offset = offset;
+    }
+
     /// Returns the lowest free `mmap` offset, which now gives `entry`.
     pub(super) fn insert_entry(&mut self, entry: MmapEntry) -> u64 {
         let offset = self.free_offsets.pop_first().unwrap_or(self.next_offset);
         self.next_offset = self.next_offset.max(offset + page_size() as u64);
         self.insert_entry_at(offset, entry)
+    }
+
+    /// Returns an offset that gives `entry` until `queue` is destroyed.
+    pub(super) fn insert_entry_for(&mut self, queue: Element, entry: MmapEntry) -> u64 {
+        let offset = self.insert_entry(entry);
+        self.queue_offsets.entry(queue).or_default().push(offset);
+        offset
+    }
+
+    pub(super) fn remove_entries_of(&mut self, queue: Element) {
+        for offset in self.queue_offsets.remove(&queue).unwrap_or_default() {
+            self.remove_entry(offset);
+        }
+    }
+
+    pub fn entry(&self, offset: u64) -> Option<&MmapEntry> {
+        self.entries.get(&offset)
     }
 
     /// Makes a fixed `offset` give `entry`, and returns it.
@@ -132,8 +172,8 @@ impl Ucontext {
     pub fn mmap(&self, offset: u64, length: usize, writable: bool) -> Result<(MmapRaw, bool)> {
         use MmapEntry::*;
         require(length.div_ceil(page_size()) == 1, EINVAL)?;
-        let entry = self.entries.get(&offset).ok_or(EINVAL)?;
-        let (Doorbell(page) | Writable(page) | ReadOnly(page)) = entry;
+        let entry = self.entry(offset).ok_or(EINVAL)?;
+        let (Doorbell(page) | Writable(page) | ReadOnly(page) | DoorbellCopies(page)) = entry;
         require(!(writable && matches!(entry, ReadOnly(_))), EFAULT)?;
         Ok((page.map(writable)?, matches!(entry, Doorbell(_))))
     }

@@ -25,10 +25,6 @@ const DOORBELL_BAR: u64 = 0xe000_0000;
 pub struct Upstream;
 
 impl Abi for Upstream {
-    fn version(&self) -> u32 {
-        ABI_VERSION
-    }
-
     fn alloc_ucontext(&self, call: &mut Call, udata: &Udata) -> Result {
         let (model, context) = (&call.driver.model, &mut *call.context);
         let least = size_of::<ContextRequest>() * usize::from(!udata.input.is_empty());

@@ -68,7 +68,11 @@ pub fn sizes(release: &Release, number: u32) -> Result<(usize, usize)> {
         (size_of::<Request>(), size_of::<Reply>())
     }
     require(number & !(EXTENDED | NUMBER_MASK) == 0, EOPNOTSUPP)?;
-    require(number & EXTENDED == 0 || release.extended_commands, EOPNOTSUPP)?;
+    let has_extended = match number {
+        EX_MODIFY_QP => release.extended_modify_qp,
+        _ => release.extended_commands,
+    };
+    require(number & EXTENDED == 0 || has_extended, EOPNOTSUPP)?;
     Ok(match number {
         GET_CONTEXT => of::<Bare, GetContextReply>(),
         QUERY_DEVICE => of::<Bare, QueryDeviceReply>(),

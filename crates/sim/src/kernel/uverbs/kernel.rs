@@ -12,7 +12,7 @@ use super::objects::Kind;
 use super::session::{InFlight, Session, UverbsFile};
 use super::{command, method};
 use crate::kernel::driver::{
-    Abi, AsyncEvent, Call, ContextId, Driver, Element, Model, Notice, Ucontext, Upstream,
+    Abi, AsyncEvent, Call, ContextId, Driver, Element, Model, Notice, Ucontext, abi,
 };
 use crate::kernel::errno::{EFAULT, EIO, ENOENT, ENOTTY, Errno, Result, require};
 use crate::link::Station;
@@ -53,15 +53,15 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn new(model: Model, station: Arc<Station>, events: Arc<EventFiles>) -> Self {
-        let abi = &Upstream;
+        let abi_version = model.release.abi_version;
         Self {
             driver: Driver::new(model, station),
             events,
-            abi_version: abi.version(),
+            abi_version,
             faults: Faults::default(),
             calls: 0,
             delayed_commands: 0,
-            abi,
+            abi: abi(abi_version),
             files: BTreeMap::new(),
             last_context: 0,
             doorbell_pages: BTreeMap::new(),
@@ -112,7 +112,7 @@ impl Kernel {
             file,
             events: &self.events,
             abi: self.abi,
-            refuses_contexts: self.abi_version != self.abi.version(),
+            refuses_contexts: self.abi_version != self.driver.model.release.abi_version,
             call: Call { driver: &mut self.driver, context, nic, caller },
             in_flight: InFlight::default(),
         })
@@ -192,10 +192,12 @@ impl Kernel {
         offset: u64,
         length: usize,
         writable: bool,
+        map_locked: bool,
     ) -> Result<MmapRaw> {
         self.begin_call()?;
-        let (mapping, is_doorbell) =
-            self.files.get(&id).ok_or(EIO)?.1.mmap(offset, length, writable)?;
+        let (_, context) = self.files.get(&id).ok_or(EIO)?;
+        self.abi.check_mmap(&mut self.driver.log, offset, context.entry(offset), map_locked)?;
+        let (mapping, is_doorbell) = context.mmap(offset, length, writable)?;
         let address = mapping.as_ptr().addr();
         // The address may be that of a doorbell page which has since been unmapped.
         self.doorbell_pages.remove(&address);
@@ -228,6 +230,7 @@ impl Kernel {
             nic.write_push_buffer(context.push_dpi(), start, &bytes);
         }
         nic.ring(context.dpi(), offset, value);
+        self.driver.check_doorbell(value);
         self.driver.log.trace(|| Traced::Doorbell { offset, value });
     }
 

@@ -17,6 +17,7 @@ const ATOMICS_GLOBAL: u32 = 2;
 const VIRTUAL_LANES: u8 = 4;
 const WIDTH_4X: u8 = 2;
 const SPEED_25_GBIT: u8 = 32;
+const GRH_REQUIRED: u8 = 1;
 const LINK_ETHERNET: u8 = 2;
 /// The logical and the physical state.
 const PORT_UP: (u8, u8) = (4, 5);
@@ -88,6 +89,7 @@ impl Call<'_> {
             active_speed: SPEED_25_GBIT,
             phys_state,
             link_layer: LINK_ETHERNET,
+            flags: GRH_REQUIRED,
             ..QueryPortReply::default()
         })
     }

@@ -207,7 +207,8 @@ impl Driver {
         (status == 0).then(|| u32::from_le_bytes([a, b, c, d]))
     }
 
-    fn next_creq_entry(&mut self) -> Option<[u8; 16]> {
+    /// Takes the next response or event from the CREQ.
+    pub fn next_creq_entry(&mut self) -> Option<[u8; 16]> {
         let (lap, index) = (self.responses_seen / DEPTH, self.responses_seen % DEPTH);
         let entry: [u8; 16] = self.peek(Page::Creq, u64::from(index) * 16);
         (u32::from(entry[8] & 1) != lap % 2).then(|| {

@@ -151,3 +151,28 @@ fn a_table_of_copies_that_links_to_itself_is_given_up() {
     driver.ring(DPI, 1 << 60 | u64::from(driver.qp) << 32 | 1);
     expect_explanation(&mut driver, "more than 64 pages");
 }
+
+#[test]
+fn a_cq_error_goes_only_to_a_driver_that_has_named_its_version() {
+    const QP_ERROR: u8 = 0xc0;
+    const CQ_ERROR: u8 = 0xc1;
+    for (flags, expected) in [(0u16, &[QP_ERROR][..]), (4, &[QP_ERROR, CQ_ERROR])] {
+        let mut driver = Driver::load(Chip::P7);
+        driver.command(bytes!(112, 0 => 0x80u8, 2 => flags)).unwrap();
+        for request in 0..130u64 {
+            let slot = 3 * request % 256;
+            for (nth, bytes) in (slot..).zip(driver.write_request(5).chunks(16)) {
+                driver.poke(Page::Sq, nth % 256 * 16, bytes);
+            }
+            let entry = slot << 48 | (request + 1) << 24 | request;
+            driver.poke(Page::SqTable, request * 8, &entry.to_le_bytes());
+            let next = slot + 3;
+            let epoch = (3 * request + 3) / 256 % 2;
+            driver.ring(0, u64::from(driver.qp) << 32 | epoch << 24 | (next % 256));
+        }
+        let mut events: Vec<_> =
+            std::iter::from_fn(|| driver.next_creq_entry()).map(|entry| entry[9]).collect();
+        events.sort();
+        assert_eq!(events, expected);
+    }
+}

@@ -35,6 +35,8 @@ pub const TLV_ENCAP: u16 = 0x8000;
 /// In the producer index, with the first command after the driver has loaded.
 pub const FIRST_COMMAND: u32 = 1 << 31;
 
+pub const INITIALIZE_DRV_VERSION: u16 = 0x4;
+
 pub const CREQ_QP_EVENT: u8 = 0x38;
 pub const EVENT_QP_ERROR: u8 = 0xc0;
 pub const EVENT_CQ_ERROR: u8 = 0xc1;
@@ -96,6 +98,7 @@ pub const MR_ZERO_BASED: u8 = 0x20;
 
 pub const CAP_MR_REGISTER_ALLOC: u16 = 0x20;
 pub const CAP_HW_REQUESTER_RETX_ENABLED: u16 = 0x200;
+pub const CAP_EXT_DRV_VERSION_RGTR_SUPPORTED: u8 = 0x2;
 pub const CAP2_HOST_MSN_TABLE: u16 = 0x10;
 
 layouts! {
@@ -118,6 +121,7 @@ layouts! {
         0 => opcode: u8,
         /// In slots.
         1 => cmd_size: u8,
+        2 => flags: u16,
         4 => cookie: u16,
         /// Of the side buffer, in slots.
         6 => resp_size: u8,
@@ -180,6 +184,7 @@ layouts! {
         76 => max_gid: u32,
         128 => max_dpi: u32,
         132 => max_sge_var_wqe: u8,
+        133 => dev_cap_ext_flags: u8,
         134 => max_inline_data_var_wqe: u16,
         142 => dev_cap_ext_flags_2: u16,
     }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 pub use addresses::Gids;
 use anyhow::{Context, Result, bail};
-use bnxt_re_nic::{Config, Counters, Nic};
+use bnxt_re_nic::{Config, Counters, Event, Nic};
 use cmdq::{Cmdq, SLOT_BYTES};
 use layouts::*;
 use qp::Qps;
@@ -42,6 +42,9 @@ pub struct Rcfw {
     cmdq: Cmdq,
     queues: Queues,
     qps: Qps,
+    /// Only Broadcom's own driver, which names its version, knows a CQ's error event. Linux takes
+    /// it for the response to an old command, and writes that to a stack frame which is gone.
+    reports_cq_errors: bool,
 }
 
 impl Rcfw {
@@ -61,6 +64,7 @@ impl Rcfw {
             cmdq: Cmdq::default(),
             queues: Queues::default(),
             qps: Qps::default(),
+            reports_cq_errors: false,
         }
     }
 
@@ -99,6 +103,9 @@ impl Rcfw {
     /// Passes on what the NIC has to say: events to the guest, and broken rules to the user.
     pub fn report(&mut self, rings: &mut Rings, explanations: &mut Explanations) {
         while let Some(event) = self.nic.next_event() {
+            if matches!(event, Event::CqOverflow { .. }) && !self.reports_cq_errors {
+                continue;
+            }
             let delivered =
                 events::deliver(event, &mut self.queues, self.cmdq.creq, rings, explanations);
             explanations.check(delivered);
@@ -144,9 +151,12 @@ impl Rcfw {
                 *self = Self { cmdq, ..Self::new(self.chip, &self.memory) };
             }
             QUERY_ROCE_STATS => statistics(nic.counters()).emit(side_buffer),
-            // There is no context memory to hand over, and no congestion to control.
-            INITIALIZE_FW | SET_FUNC_RESOURCES | MAP_TC_TO_COS => {}
-            MODIFY_ROCE_CC | QUERY_ROCE_CC => {}
+            INITIALIZE_FW => {
+                self.reports_cq_errors =
+                    CmdqBase::parse(command).flags & INITIALIZE_DRV_VERSION != 0;
+            }
+            // There is nothing to share out, and no congestion to control.
+            SET_FUNC_RESOURCES | MAP_TC_TO_COS | MODIFY_ROCE_CC | QUERY_ROCE_CC => {}
             _ => bail!("it is not supported"),
         }
         Ok(())
@@ -172,6 +182,7 @@ fn capabilities(chip: Chip) -> QueryFuncResponse {
     };
     QueryFuncResponse {
         dev_cap_flags,
+        dev_cap_ext_flags: CAP_EXT_DRV_VERSION_RGTR_SUPPORTED,
         dev_cap_ext_flags_2,
         max_qp: qp::NUMBERS.len() as u32,
         max_cq: MAX_OBJECTS,

@@ -1,41 +1,34 @@
 //! The waits of the public API as futures for tokio.
 //!
 //! None holds a completion, a buffer or a request across an `await`, so cancelling loses nothing.
-#![expect(unsafe_code, reason = "registers descriptors with the runtime")]
 
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::task::coop::consume_budget;
 
 use crate::connect::Handshake;
 use crate::error::{Error, Result};
 use crate::kernel::events::Deadline;
 use crate::{
-    AsyncEvent, AsyncEvents, Completion, CompletionQueue, ConnectRequest, Connection, Listener,
+    AsyncEvent, AsyncEvents, Completion, CompletionChannel, CompletionQueue, ConnectRequest, Connection, Listener,
     QueuePair, Rc,
 };
 
-/// Sleeps until a read may succeed. The runtime watches the descriptor only meanwhile.
-async fn readable(verb: &'static str, file: BorrowedFd<'_>) -> Result<()> {
-    // SAFETY: a borrowed descriptor stays open, and the same, for as long as it is held.
-    let watched = unsafe { AsyncFd::register_with_interest(file, Interest::READABLE) };
-    let watched = watched.map_err(|refusal| Error::kernel(verb)(refusal.into()))?;
-    watched.readable().await.map(drop).map_err(Error::kernel(verb))
-}
-
-async fn finish(
-    verb: &'static str,
-    mut handshake: Handshake,
-    qp: &QueuePair<Rc>,
-) -> Result<Connection> {
+async fn finish(mut handshake: Handshake, qp: &QueuePair<Rc>) -> Result<Connection> {
     while !handshake.advance(qp, Deadline::after(Duration::ZERO))? {
-        readable(verb, handshake.as_fd()).await?;
+        handshake.id.readable().await.map_err(Error::kernel(handshake.verb))?;
     }
     handshake.into_connection(qp)
+}
+
+impl CompletionChannel {
+    async fn next_event_async(&self, verb: &'static str) -> Result<()> {
+        while self.next_event(Duration::ZERO)?.is_none() {
+            self.file.readable().await.map_err(Error::kernel(verb))?;
+        }
+        Ok(())
+    }
 }
 
 impl CompletionQueue {
@@ -54,8 +47,8 @@ impl CompletionQueue {
                 return Ok(completion);
             }
             if armed {
-                readable(VERB, channel.as_fd()).await?;
-                armed = channel.next_event(Duration::ZERO)?.is_none();
+                channel.next_event_async(VERB).await?;
+                armed = false;
             } else {
                 // A completion from before the arm may give no event, so poll once more.
                 self.arm();
@@ -73,7 +66,7 @@ impl AsyncEvents {
             if let Some(event) = self.next(Duration::ZERO)? {
                 return Ok(event);
             }
-            readable("get_async_event", self.as_fd()).await?;
+            self.file.readable().await.map_err(Error::kernel("get_async_event"))?;
         }
     }
 }
@@ -86,7 +79,7 @@ impl Listener {
             if let Some(request) = self.next_request(Duration::ZERO)? {
                 return Ok(request);
             }
-            readable("next_request", self.as_fd()).await?;
+            self.id.readable().await.map_err(Error::kernel("next_request"))?;
         }
     }
 }
@@ -99,7 +92,7 @@ impl ConnectRequest {
         qp: &mut QueuePair<Rc>,
         private_data: &[u8],
     ) -> Result<Connection> {
-        finish("accept", self.start(qp, private_data)?, qp).await
+        finish(self.start(qp, private_data)?, qp).await
     }
 }
 
@@ -111,7 +104,7 @@ impl QueuePair<Rc> {
         address: SocketAddr,
         private_data: &[u8],
     ) -> Result<Connection> {
-        finish("connect", Handshake::connect(self, address, private_data)?, self).await
+        finish(Handshake::connect(self, address, private_data)?, self).await
     }
 }
 
@@ -119,7 +112,7 @@ impl Connection {
     /// Awaits the peer's disconnection or death. Cancelling this changes nothing.
     pub async fn wait_for_end_async(&mut self) -> Result<()> {
         while !self.wait_for_end(Duration::ZERO)? {
-            readable("wait_for_end", self.as_fd()).await?;
+            self.id.readable().await.map_err(Error::kernel("wait_for_end"))?;
         }
         Ok(())
     }

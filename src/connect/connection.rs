@@ -18,7 +18,7 @@ use crate::verbs::{Context, QpAttributes, QueuePair, Rc};
 #[must_use = "dropping a connection disconnects"]
 #[doc(alias = "rdma_cm_id")]
 pub struct Connection {
-    pub(super) id: CmId,
+    pub(crate) id: CmId,
     pub(super) ends: Ends,
     pub(super) private_data: Vec<u8>,
     pub(super) qp_number: u32,

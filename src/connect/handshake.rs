@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use zerocopy::FromBytes;
@@ -41,8 +40,8 @@ impl QueuePair<Rc> {
 ///
 /// Each step takes the QP, which must be the same one throughout.
 pub struct Handshake {
-    verb: &'static str,
-    id: CmId,
+    pub verb: &'static str,
+    pub id: CmId,
     ours: ConnParam,
     theirs: ConnParam,
     /// The peer has disconnected already.
@@ -212,12 +211,6 @@ impl Handshake {
             .outgoing_reads(sending.max_rd_atomic.min(self.ours.initiator_depth));
         qp.modify(&to_receive)?;
         qp.modify(&to_send)
-    }
-}
-
-impl AsFd for Handshake {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.id.as_fd()
     }
 }
 

@@ -39,7 +39,7 @@ const REJECT_DATA: u8 = 148;
 /// ```
 #[doc(alias = "rdma_cm_id")]
 pub struct Listener {
-    id: CmId,
+    pub(crate) id: CmId,
     address: SocketAddr,
     context: Context,
 }

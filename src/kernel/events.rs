@@ -9,19 +9,34 @@ use std::time::{Duration, Instant};
 use super::uverbs::Reply;
 
 /// A completion channel or the async event queue. It never blocks, so it suits any event loop.
-pub struct EventFile(File);
+pub struct EventFile {
+    #[cfg(feature = "tokio")]
+    readiness: super::readiness::Readiness,
+    file: File,
+}
 
 impl EventFile {
     pub fn new(fd: OwnedFd) -> io::Result<Self> {
         set_nonblocking(fd.as_fd())?;
-        Ok(Self(fd.into()))
+        Ok(Self {
+            #[cfg(feature = "tokio")]
+            readiness: <_>::default(),
+            file: fd.into(),
+        })
+    }
+
+    /// Sleeps until there may be an event. Call it only when [`next`](Self::next) has found none.
+    #[cfg(feature = "tokio")]
+    pub async fn readable(&self) -> io::Result<()> {
+        // SAFETY: the file is the later field, so it is dropped last.
+        unsafe { self.readiness.readable(self.as_fd()) }.await
     }
 
     /// The next event, or `None` once the deadline has passed.
     pub fn next<E: Reply>(&self, deadline: Deadline) -> io::Result<Option<E>> {
         let mut event = E::new_zeroed();
         loop {
-            match (&self.0).read_exact(event.as_mut_bytes()) {
+            match (&self.file).read_exact(event.as_mut_bytes()) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 outcome => return outcome.map(|()| Some(event)),
             }
@@ -34,7 +49,7 @@ impl EventFile {
 
 impl AsFd for EventFile {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.file.as_fd()
     }
 }
 

@@ -9,4 +9,6 @@ pub mod linux;
 pub mod object;
 pub mod pages;
 pub mod rdma_cm;
+#[cfg(feature = "tokio")]
+mod readiness;
 pub mod uverbs;

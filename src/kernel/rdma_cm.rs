@@ -58,6 +58,8 @@ impl Channel {
 ///
 /// It has a file to itself, so every event there is its own, and closing the file destroys it.
 pub struct CmId {
+    #[cfg(feature = "tokio")]
+    readiness: super::readiness::Readiness,
     host: Arc<dyn Host>,
     channel: Channel,
     id: u32,
@@ -72,14 +74,31 @@ impl CmId {
             port_space: port_space::TCP,
             ..CreateId::default()
         })?;
-        Ok(Self { host, channel, id })
+        Ok(Self::on(host, channel, id))
+    }
+
+    fn on(host: Arc<dyn Host>, channel: Channel, id: u32) -> Self {
+        Self {
+            #[cfg(feature = "tokio")]
+            readiness: <_>::default(),
+            host,
+            channel,
+            id,
+        }
+    }
+
+    /// Sleeps until there may be an event. Call it only when `next_event` has found none.
+    #[cfg(feature = "tokio")]
+    pub async fn readable(&self) -> io::Result<()> {
+        // SAFETY: the channel is the later field, so it is dropped last.
+        unsafe { self.readiness.readable(self.as_fd()) }.await
     }
 
     /// Takes over the new ID of a listener's `CONNECT_REQUEST` event, or else refuses the request.
     pub fn adopt(&self, id: u32) -> io::Result<Self> {
         let migrate = |channel: Channel| {
             channel.query::<EventCount>(MIGRATE_ID, id, self.as_fd().as_raw_fd() as u32)?;
-            Ok(Self { host: self.host.clone(), channel, id })
+            Ok(Self::on(self.host.clone(), channel, id))
         };
         let destroy = |_: &_| _ = self.channel.query::<EventCount>(DESTROY_ID, id, 0);
         Channel::open(&*self.host).and_then(migrate).inspect_err(destroy)

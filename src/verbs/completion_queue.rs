@@ -28,7 +28,7 @@ pub struct CompletionQueue {
 /// A descriptor that becomes readable when an armed CQ gets a completion. Clones share it.
 #[derive(Clone)]
 pub struct CompletionChannel {
-    file: Arc<EventFile>,
+    pub(crate) file: Arc<EventFile>,
     context: Context,
 }
 

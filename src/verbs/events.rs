@@ -83,7 +83,7 @@ impl<T: Held> Subject for Cq<T> {
 ///
 /// Read them: a QP that fails with no CQE flushes its requests only when its event is read.
 pub struct AsyncEvents {
-    file: EventFile,
+    pub(crate) file: EventFile,
     subjects: Mutex<Subjects>,
 }
 

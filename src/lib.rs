@@ -17,7 +17,11 @@
 //! # Connections
 //!
 //! [`Context::listen`] and [`QueuePair::connect_to`] connect by socket address, as librdmacm does.
-//! With the feature `tokio`, each wait for a completion or a connection has an `_async` twin.
+//!
+//! # With tokio
+//!
+//! With the feature `tokio`, each wait for a completion or a connection has an `_async` twin, and
+//! `Context::create_async_cq` makes a CQ whose QPs have a future for each request.
 //!
 //! # Threads
 //!
@@ -54,6 +58,10 @@ mod verbs;
 #[doc(hidden)]
 pub mod wqe;
 
+#[cfg(feature = "tokio")]
+pub use self::awaiting::{
+    AsyncCompletionQueue, AsyncQueuePair, AsyncRecvQueue, AsyncSendQueue, CompletionFuture,
+};
 #[doc(inline)]
 pub use self::{
     abi::access::Access,

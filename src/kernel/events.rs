@@ -38,6 +38,10 @@ impl EventFile {
         loop {
             match (&self.file).read_exact(event.as_mut_bytes()) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                // The kernel ends its event files only when it lets go of the device.
+                Err(error) if error.raw_os_error().is_none_or(|errno| errno == libc::EIO) => {
+                    return Err(io::Error::other("the device has been removed"));
+                }
                 outcome => return outcome.map(|()| Some(event)),
             }
             if !wait_readable(self.as_fd(), deadline)? {

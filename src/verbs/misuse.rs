@@ -18,7 +18,7 @@ macro_rules! program {
 }
 
 macro_rules! misuses {
-    ($($name:ident, $code:ident: $wrong:literal, but $right:literal;)*) => {$(
+    ($($name:ident, $code:ident: $wrong:expr, but $right:expr;)*) => {$(
         #[doc = concat!("```compile_fail,", stringify!($code), "\n", program!($wrong))]
         #[doc = concat!("```no_run\n", program!($right))]
         mod $name {}
@@ -103,7 +103,65 @@ misuses! {
         pd.create_arena(M(std::rc::Rc::new(())), Access::empty());",
         but "struct M<T>(T); impl<T> AsMut<[u8]> for M<T> { fn as_mut(&mut self) -> &mut [u8] { &mut [] } }
         pd.create_arena(M(std::sync::Arc::new(())), Access::empty());";
+    an_arena_cannot_be_used_once_it_is_closed, E0382:
+        "let arena = pd.create_arena(vec![0], Access::empty()).unwrap(); arena.close(); arena.buffer(1);",
+        but "let arena = pd.create_arena(vec![0], Access::empty()).unwrap(); arena.buffer(1); arena.close();";
+    a_lent_buffer_cannot_be_posted, E0277:
+        "rc.send.post(Request::send(buffer.lend().unwrap()));",
+        but "rc.send.post(Request::send(buffer.lend().unwrap().reclaim().unwrap()));";
     data_cannot_be_made_up, E0277:
         "struct Own; impl Data for Own {}",
         but "struct Own; trait Data {} impl Data for Own {}";
+}
+
+/// As `misuses`, in an async block that has an async CQ `cq` and its QP `qp`.
+#[cfg(feature = "tokio")]
+macro_rules! async_misuses {
+    ($($name:ident, $code:ident: $wrong:literal, but $right:literal;)*) => {
+        misuses! {$($name, $code: async_block!($wrong), but async_block!($right);)*}
+    };
+}
+
+#[cfg(feature = "tokio")]
+macro_rules! async_block {
+    ($body:literal) => {
+        concat!(
+            "let cq = pd.context().create_async_cq(1).unwrap();\n",
+            "let mut qp = cq.create_qp::<Rc>(&pd, |config| config).unwrap();\n",
+            "send_to_thread(async move {",
+            $body,
+            "});"
+        )
+    };
+}
+
+#[cfg(feature = "tokio")]
+async_misuses! {
+    a_buffer_cannot_be_used_once_its_future_is_dropped, E0382:
+        "drop(qp.send.post(Request::send(buffer)).await); buffer.fill(0);",
+        but "buffer.fill(0); drop(qp.send.post(Request::send(buffer)).await);";
+    an_async_queue_takes_no_scatter_list, E0277:
+        "qp.send.post(Request::read(&[Sge::default()][..], place)).await;",
+        but "qp.send.post(Request::read(buffer, place)).await;";
+    inline_bytes_cannot_change_while_they_wait_for_room, E0506:
+        "let mut bytes = [0]; let post = qp.send.post(Request::send(&bytes)); bytes[0] = 1; post.await;",
+        but "let mut bytes = [0]; let post = qp.send.post(Request::send(&bytes)); post.await; bytes[0] = 1;";
+    a_completion_is_awaited_once, E0382:
+        "let it = qp.send.post(Request::send(buffer)).await.unwrap(); it.await; it.await;",
+        but "let it = qp.send.post(Request::send(buffer)).await.unwrap(); it.await;";
+    nothing_is_posted_behind_an_async_qps_back, E0596:
+        "qp.with_qp(|plain| plain.send.post(Request::send(buffer)));",
+        but "qp.with_qp(|plain| plain.send.room());";
+    the_plain_qp_cannot_outlive_its_lock, E0521:
+        "let mut kept = None; qp.with_qp(|plain| kept = Some(plain));",
+        but "let mut kept = None; qp.with_qp(|plain| kept = Some(plain.number()));";
+    a_stream_of_messages_has_one_reader, E0499:
+        "let (one, two) = (qp.recv.message(), qp.recv.message()); one.await; two.await;",
+        but "qp.recv.message().await; qp.recv.message().await;";
+    an_async_cq_takes_no_plain_qp, E0308:
+        "QpConfig::new(&cq);",
+        but "cq.create_qp::<Ud>(&pd, |config| config);";
+    the_handler_of_unclaimed_buffers_cannot_borrow, E0373:
+        "let count = 0; cq.on_unclaimed(|_| assert_eq!(count, 0));",
+        but "let count = 0; cq.on_unclaimed(move |_| assert_eq!(count, 0));";
 }

@@ -19,7 +19,6 @@ use crate::queue::size::QpCapacity;
 use crate::resource::cq::Cq;
 use crate::resource::qp::{NewQp, QpRequirements};
 use crate::resource::qp_control::{Qp, move_to};
-use crate::resource::srq::Srq;
 
 /// What to make a queue pair with: its CQs, its SRQ and its sizes.
 ///
@@ -38,7 +37,7 @@ use crate::resource::srq::Srq;
 pub struct QpConfig {
     send_cq: Arc<Cq<Loan>>,
     recv_cq: Arc<Cq<Loan>>,
-    srq: Option<Arc<Srq<Loan>>>,
+    pub(crate) srq: Option<SharedRecvQueue>,
     capacity: QpCapacity,
     options: ConnectOptions,
 }
@@ -65,7 +64,7 @@ impl QpConfig {
 
     /// Takes receives from a shared queue.
     pub fn srq(mut self, srq: &SharedRecvQueue) -> Self {
-        self.srq = Some(srq.srq.clone());
+        self.srq = Some(srq.clone());
         self
     }
 
@@ -94,6 +93,11 @@ impl QpConfig {
     pub fn connect_options(mut self, options: ConnectOptions) -> Self {
         self.options = options;
         self
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn uses_only(&self, cq: &CompletionQueue) -> bool {
+        Arc::ptr_eq(&self.send_cq, &cq.cq) && Arc::ptr_eq(&self.recv_cq, &cq.cq)
     }
 }
 
@@ -135,7 +139,7 @@ impl ProtectionDomain {
             pd: &self.object,
             send_cq: &config.send_cq,
             recv_cq: &config.recv_cq,
-            srq: config.srq.as_ref(),
+            srq: config.srq.as_ref().map(|shared| &shared.srq),
             capacity: config.capacity,
             signal_all: false,
             signal_when_full: true,

@@ -29,8 +29,17 @@ impl Transport for Ud {}
 
 /// What a safe request sends: a [`Buffer`], a [`FrozenBuffer`], or bytes, which are copied into the
 /// request inline.
-pub trait Data: sealed::Data {}
-impl Data for Buffer {}
+pub trait Data: sealed::Data {
+    #[doc(hidden)]
+    fn into_plain_buffer(self) -> Option<Buffer> {
+        None
+    }
+}
+impl Data for Buffer {
+    fn into_plain_buffer(self) -> Option<Buffer> {
+        Some(self)
+    }
+}
 impl Data for FrozenBuffer {}
 impl Data for &[u8] {}
 impl<const N: usize> Data for &[u8; N] {}
@@ -133,6 +142,12 @@ impl<K, D> Request<K, D> {
     #[doc(alias = "IBV_SEND_SIGNALED")]
     pub fn unsignaled(mut self) -> Self {
         self.head.flags &= !wqe_flag::SIGNAL;
+        self
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn signaled(mut self) -> Self {
+        self.head.flags |= wqe_flag::SIGNAL;
         self
     }
 

@@ -7,13 +7,17 @@ use tokio::time::timeout;
 use super::*;
 
 /// Starts `future`, which must then have to wait, and cancels it.
-async fn cancel(future: impl Future) {
+pub async fn cancel(future: impl Future) {
     let mut future = pin!(future);
     let waits = std::future::poll_fn(|task| Poll::Ready(future.as_mut().poll(task).is_pending()));
     assert!(waits.await);
 }
 
-async fn establish(listener: &mut Listener, client: &mut End, server: &mut End) -> [Connection; 2] {
+pub async fn establish(
+    listener: &mut Listener,
+    client: &mut End,
+    server: &mut End,
+) -> [Connection; 2] {
     let address = listener.local_addr();
     let serve = async {
         loop {

@@ -4,6 +4,10 @@
 mod awaiting;
 mod blocking;
 mod options;
+#[cfg(feature = "tokio")]
+mod registration;
+#[cfg(feature = "tokio")]
+mod requests;
 
 use std::net::SocketAddr;
 use std::time::Duration;

@@ -3,27 +3,31 @@
 //! None holds a completion, a buffer or a request across an `await`, so cancelling loses nothing.
 
 use std::net::SocketAddr;
+use std::ops::Deref;
 use std::time::Duration;
 
 use tokio::task::coop::consume_budget;
 
-use crate::connect::Handshake;
+use crate::connect::{ConnectRequest, Connection, Handshake, Listener};
 use crate::error::{Error, Result};
 use crate::kernel::events::Deadline;
-use crate::{
-    AsyncEvent, AsyncEvents, Completion, CompletionChannel, CompletionQueue, ConnectRequest, Connection, Listener,
-    QueuePair, Rc,
+use crate::verbs::{
+    AsyncEvent, AsyncEvents, Completion, CompletionChannel, CompletionQueue, QueuePair, Rc,
 };
 
-async fn finish(mut handshake: Handshake, qp: &QueuePair<Rc>) -> Result<Connection> {
-    while !handshake.advance(qp, Deadline::after(Duration::ZERO))? {
+/// Takes a handshake to its end. `qp` lends the QP for each step.
+pub(super) async fn finish<Q: Deref<Target = QueuePair<Rc>>>(
+    mut handshake: Handshake,
+    qp: impl Fn() -> Q,
+) -> Result<Connection> {
+    while !handshake.advance(&qp(), Deadline::after(Duration::ZERO))? {
         handshake.id.readable().await.map_err(Error::kernel(handshake.verb))?;
     }
-    handshake.into_connection(qp)
+    handshake.into_connection(&qp())
 }
 
 impl CompletionChannel {
-    async fn next_event_async(&self, verb: &'static str) -> Result<()> {
+    pub(super) async fn next_event_async(&self, verb: &'static str) -> Result<()> {
         while self.next_event(Duration::ZERO)?.is_none() {
             self.file.readable().await.map_err(Error::kernel(verb))?;
         }
@@ -60,6 +64,7 @@ impl CompletionQueue {
 
 impl AsyncEvents {
     /// Awaits the next event. If this is cancelled, the event stays. One task at a time may wait.
+    #[doc(alias = "ibv_get_async_event")]
     pub async fn next_async(&self) -> Result<AsyncEvent> {
         consume_budget().await;
         loop {
@@ -73,6 +78,7 @@ impl AsyncEvents {
 
 impl Listener {
     /// Awaits the next request. If this is cancelled, the request stays with the listener.
+    #[doc(alias = "rdma_get_request")]
     pub async fn next_request_async(&mut self) -> Result<ConnectRequest> {
         consume_budget().await;
         loop {
@@ -85,26 +91,28 @@ impl Listener {
 }
 
 impl ConnectRequest {
-    /// As [`accept`](Self::accept). If this is cancelled, the peer is refused or disconnected, and
-    /// the QP may need a [reset](QueuePair::reset).
+    /// [Accepts](Self::accept) the request on `qp`, and awaits the peer's confirmation. If this is
+    /// cancelled, the peer is refused or disconnected, and the QP may need a [reset](QueuePair::reset).
+    #[doc(alias = "rdma_accept")]
     pub async fn accept_async(
         self,
         qp: &mut QueuePair<Rc>,
         private_data: &[u8],
     ) -> Result<Connection> {
-        finish(self.start(qp, private_data)?, qp).await
+        finish(self.start(qp, private_data)?, || &*qp).await
     }
 }
 
 impl QueuePair<Rc> {
-    /// As [`connect_to`](Self::connect_to). If this is cancelled, the request is withdrawn and the
-    /// QP stays in INIT.
+    /// [Connects](Self::connect_to) to whatever listens at `address`, with no time-out. If this is
+    /// cancelled, the request is withdrawn and the QP stays in INIT.
+    #[doc(alias = "rdma_connect")]
     pub async fn connect_to_async(
         &mut self,
         address: SocketAddr,
         private_data: &[u8],
     ) -> Result<Connection> {
-        finish(Handshake::connect(self, address, private_data)?, self).await
+        finish(Handshake::connect(self, address, private_data)?, || &*self).await
     }
 }
 

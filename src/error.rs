@@ -173,6 +173,18 @@ pub(crate) fn within(
 }
 
 /// An error, with the value that the failed call would have consumed.
+///
+/// ```
+/// # let pd = bnxt_re_sim::Adapter::new(bnxt_re_sim::Profile::P7).open()?.alloc_pd()?;
+/// let value = pd.buffer(8)?.freeze();
+/// let clone = value.clone();
+/// let refused = value.thaw().unwrap_err();
+/// assert!(refused.error.to_string().contains("still in use"));
+///
+/// drop(clone);
+/// refused.value.thaw()?;
+/// # Ok::<(), bnxt_re::Error>(())
+/// ```
 #[non_exhaustive]
 pub struct Refused<T> {
     /// Why the call failed.

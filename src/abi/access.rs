@@ -6,12 +6,16 @@ bitflags::bitflags! {
     #[doc(alias = "ibv_access_flags")]
     pub struct Access: u32 {
         /// Receives, reads and atomics may land in it.
+        #[doc(alias = "IBV_ACCESS_LOCAL_WRITE")]
         const LOCAL_WRITE = 1;
         /// Peers may write it.
+        #[doc(alias = "IBV_ACCESS_REMOTE_WRITE")]
         const REMOTE_WRITE = 2;
         /// Peers may read it.
+        #[doc(alias = "IBV_ACCESS_REMOTE_READ")]
         const REMOTE_READ = 4;
         /// Peers may use atomics on it.
+        #[doc(alias = "IBV_ACCESS_REMOTE_ATOMIC")]
         const REMOTE_ATOMIC = 8;
     }
 }

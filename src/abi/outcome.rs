@@ -6,20 +6,28 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[repr(u8)]
+#[doc(alias = "ibv_wc_opcode")]
 pub enum Opcode {
     /// A send of any kind.
+    #[doc(alias = "IBV_WC_SEND")]
     Send = 0,
     /// An RDMA write.
+    #[doc(alias = "IBV_WC_RDMA_WRITE")]
     Write = 1,
     /// An RDMA read.
+    #[doc(alias = "IBV_WC_RDMA_READ")]
     Read = 2,
     /// An atomic compare and swap.
+    #[doc(alias = "IBV_WC_COMP_SWAP")]
     CompareSwap = 3,
     /// An atomic fetch and add.
+    #[doc(alias = "IBV_WC_FETCH_ADD")]
     FetchAdd = 4,
     /// A receive.
+    #[doc(alias = "IBV_WC_RECV")]
     Receive = 128,
     /// A receive that a write with an immediate used up. Its buffer got no data.
+    #[doc(alias = "IBV_WC_RECV_RDMA_WITH_IMM")]
     ReceiveWrite = 129,
 }
 
@@ -27,34 +35,49 @@ pub enum Opcode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[repr(u8)]
+#[doc(alias("ibv_wc_status", "ibv_wc_status_str"))]
 pub enum Status {
     /// It succeeded.
+    #[doc(alias = "IBV_WC_SUCCESS")]
     Success = 0,
     /// The message did not fit the receive buffer, or was too long to send.
+    #[doc(alias = "IBV_WC_LOC_LEN_ERR")]
     LocalLength = 1,
     /// The adapter found the request inconsistent with the QP.
+    #[doc(alias = "IBV_WC_LOC_QP_OP_ERR")]
     LocalOperation = 2,
     /// A local buffer's key, bounds or access rights were wrong.
+    #[doc(alias = "IBV_WC_LOC_PROT_ERR")]
     LocalProtection = 4,
     /// The QP failed or was reset before the request was done.
+    #[doc(alias = "IBV_WC_WR_FLUSH_ERR")]
     Flushed = 5,
     /// A key could not be bound or invalidated.
+    #[doc(alias = "IBV_WC_MW_BIND_ERR")]
     MemoryOperation = 6,
     /// The peer sent a response that made no sense.
+    #[doc(alias = "IBV_WC_BAD_RESP_ERR")]
     BadResponse = 7,
     /// A write with an immediate was aimed at memory that it may not touch.
+    #[doc(alias = "IBV_WC_LOC_ACCESS_ERR")]
     LocalAccess = 8,
     /// The responder found the request invalid, or too long for its buffer.
+    #[doc(alias = "IBV_WC_REM_INV_REQ_ERR")]
     RemoteInvalidRequest = 9,
     /// The remote key, bounds or access rights were wrong.
+    #[doc(alias = "IBV_WC_REM_ACCESS_ERR")]
     RemoteAccess = 10,
     /// The responder failed for a reason of its own.
+    #[doc(alias = "IBV_WC_REM_OP_ERR")]
     RemoteOperation = 11,
     /// The peer did not answer.
+    #[doc(alias = "IBV_WC_RETRY_EXC_ERR")]
     RetryExceeded = 12,
     /// The peer had no receive posted.
+    #[doc(alias = "IBV_WC_RNR_RETRY_EXC_ERR")]
     RnrRetryExceeded = 13,
     /// Some other error.
+    #[doc(alias = "IBV_WC_GENERAL_ERR")]
     General = 21,
 }
 

@@ -16,20 +16,28 @@ pub enum QpType {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[repr(u8)]
+#[doc(alias = "ibv_qp_state")]
 pub enum QpState {
     /// New, or reset. It takes no requests.
+    #[doc(alias = "IBV_QPS_RESET")]
     Reset = 0,
     /// It takes receives, but does not carry them out.
+    #[doc(alias = "IBV_QPS_INIT")]
     Init = 1,
     /// RTR: it receives.
+    #[doc(alias = "IBV_QPS_RTR")]
     ReadyToReceive = 2,
     /// RTS: it sends and receives.
+    #[doc(alias = "IBV_QPS_RTS")]
     ReadyToSend = 3,
     /// SQD: it starts no more sends.
+    #[doc(alias = "IBV_QPS_SQD")]
     SendQueueDrained = 4,
     /// SQE: a datagram could not be sent.
+    #[doc(alias = "IBV_QPS_SQE")]
     SendQueueError = 5,
     /// It has failed, and flushes every request.
+    #[doc(alias = "IBV_QPS_ERR")]
     Error = 6,
 }
 
@@ -52,16 +60,22 @@ impl fmt::Display for QpState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 #[repr(u8)]
+#[doc(alias = "ibv_mtu")]
 pub enum Mtu {
     /// 256 bytes.
+    #[doc(alias = "IBV_MTU_256")]
     Bytes256 = 1,
     /// 512 bytes.
+    #[doc(alias = "IBV_MTU_512")]
     Bytes512 = 2,
     /// 1024 bytes.
+    #[doc(alias = "IBV_MTU_1024")]
     Bytes1024 = 3,
     /// 2048 bytes.
+    #[doc(alias = "IBV_MTU_2048")]
     Bytes2048 = 4,
     /// 4096 bytes.
+    #[doc(alias = "IBV_MTU_4096")]
     Bytes4096 = 5,
 }
 

@@ -25,6 +25,7 @@ pub struct SysfsDevice {
 /// An entry of a port's GID table.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("ibv_gid_entry", "ibv_gid"))]
 pub struct GidEntry {
     /// Its place in the table.
     pub index: u8,

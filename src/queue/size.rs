@@ -19,38 +19,52 @@ const STATIC_SGES: u32 = STATIC_SLOTS - HEADER_SLOTS;
 /// The most that can be asked of a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_device_attr")]
 pub struct Limits {
     /// Requests in a send or receive queue.
+    #[doc(alias = "max_qp_wr")]
     pub queue_depth: u32,
     /// Entries in a request's scatter list.
+    #[doc(alias = "max_sge")]
     pub sges: u32,
     /// Bytes of inline data in a request.
     pub inline_bytes: u32,
     /// Completions in a CQ.
+    #[doc(alias = "max_cqe")]
     pub cq_depth: u32,
     /// Receives in an SRQ.
+    #[doc(alias = "max_srq_wr")]
     pub srq_depth: u32,
     /// Entries in the scatter list of a receive in an SRQ.
+    #[doc(alias = "max_srq_sge")]
     pub srq_sges: u32,
     /// Reads and atomics in flight on a QP, in each direction.
+    #[doc(alias("max_qp_rd_atom", "max_qp_init_rd_atom"))]
     pub reads_in_flight: u8,
     /// Whether it has atomics.
+    #[doc(alias = "atomic_cap")]
     pub atomics: bool,
 }
 
 /// What a queue pair holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_qp_cap")]
 pub struct QpCapacity {
     /// Requests in the send queue.
+    #[doc(alias = "max_send_wr")]
     pub send_depth: u32,
     /// Requests in the receive queue.
+    #[doc(alias = "max_recv_wr")]
     pub recv_depth: u32,
     /// Entries in a send's scatter list.
+    #[doc(alias = "max_send_sge")]
     pub send_sges: u32,
     /// Entries in a receive's scatter list.
+    #[doc(alias = "max_recv_sge")]
     pub recv_sges: u32,
     /// Bytes of inline data in a send.
+    #[doc(alias = "max_inline_data")]
     pub inline_bytes: u32,
 }
 

@@ -38,6 +38,7 @@ pub struct Port {
     /// Whether the link is up and carries traffic.
     pub active: bool,
     /// The largest RoCE MTU that fits the Ethernet interface's.
+    #[doc(alias = "active_mtu")]
     pub mtu: Mtu,
 }
 

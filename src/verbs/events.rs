@@ -18,32 +18,46 @@ use crate::resource::srq::Srq;
 /// An async event. Where it is about a QP, a CQ or an SRQ, it has that one's number or id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("ibv_async_event", "ibv_event_type"))]
 pub enum AsyncEvent {
     /// The CQ has overflowed or failed, and is of no more use.
+    #[doc(alias = "IBV_EVENT_CQ_ERR")]
     CqError(u32),
     /// The QP has failed.
+    #[doc(alias = "IBV_EVENT_QP_FATAL")]
     QpFatal(u32),
     /// The QP has failed on an invalid request from its peer.
+    #[doc(alias = "IBV_EVENT_QP_REQ_ERR")]
     QpRequestError(u32),
     /// The QP has failed because its peer broke access rights.
+    #[doc(alias = "IBV_EVENT_QP_ACCESS_ERR")]
     QpAccessError(u32),
     /// The QP got its first packet while in RTR.
+    #[doc(alias = "IBV_EVENT_COMM_EST")]
     CommunicationEstablished(u32),
     /// The QP's send queue has drained.
+    #[doc(alias = "IBV_EVENT_SQ_DRAINED")]
     SendQueueDrained(u32),
     /// The QP has failed, and will take no more receives from its SRQ.
+    #[doc(alias = "IBV_EVENT_QP_LAST_WQE_REACHED")]
     LastReceiveReached(u32),
     /// The SRQ has failed.
+    #[doc(alias = "IBV_EVENT_SRQ_ERR")]
     SrqError(u32),
     /// The SRQ has fewer receives than its limit.
+    #[doc(alias = "IBV_EVENT_SRQ_LIMIT_REACHED")]
     SrqLimitReached(u32),
     /// The link is up.
+    #[doc(alias = "IBV_EVENT_PORT_ACTIVE")]
     PortActive,
     /// The link is down.
+    #[doc(alias = "IBV_EVENT_PORT_ERR")]
     PortError,
     /// The GID table has changed.
+    #[doc(alias = "IBV_EVENT_GID_CHANGE")]
     GidChange,
     /// The adapter has failed or been removed.
+    #[doc(alias = "IBV_EVENT_DEVICE_FATAL")]
     DeviceFatal,
     /// An event with no name here, by its number in `enum ibv_event_type`. A later release may
     /// give it one.
@@ -82,6 +96,17 @@ impl<T: Held> Subject for Cq<T> {
 /// A context's async events. Its descriptor is readable when one is waiting.
 ///
 /// Read them: a QP that fails with no CQE flushes its requests only when its event is read.
+///
+/// ```
+/// # use bnxt_re::AsyncEvent;
+/// # let adapter = bnxt_re_sim::Adapter::new(bnxt_re_sim::Profile::P7);
+/// let context = adapter.open()?;
+/// adapter.controls().set_port_up(false);
+/// let event = context.async_events().next(std::time::Duration::from_secs(60))?;
+/// assert_eq!(event, Some(AsyncEvent::PortError));
+/// # Ok::<(), bnxt_re::Error>(())
+/// ```
+#[doc(alias = "async_fd")]
 pub struct AsyncEvents {
     pub(crate) file: EventFile,
     subjects: Mutex<Subjects>,
@@ -122,6 +147,7 @@ impl AsyncEvents {
     }
 
     /// The next event, or `None` if none comes in time. A time-out of zero never blocks.
+    #[doc(alias("ibv_get_async_event", "ibv_ack_async_event"))]
     pub fn next(&self, timeout: Duration) -> Result<Option<AsyncEvent>> {
         let deadline = Deadline::after(timeout);
         while let Some(raw) = self.file.next(deadline).map_err(Error::kernel("get_async_event"))? {

@@ -16,12 +16,15 @@ use crate::resource::context::PORT;
 #[doc(alias("ibv_ah_attr", "ibv_global_route"))]
 pub struct Route {
     /// The peer's GID.
+    #[doc(alias = "dgid")]
     pub destination: Ipv6Addr,
     /// The [index](crate::GidEntry::index) of the local GID.
+    #[doc(alias = "sgid_index")]
     pub source_index: u8,
     /// DSCP and ECN.
     pub traffic_class: u8,
     /// The VLAN priority, up to 7.
+    #[doc(alias = "sl")]
     pub service_level: u8,
     /// The time to live.
     pub hop_limit: u8,

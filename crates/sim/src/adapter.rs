@@ -22,6 +22,16 @@ const SHORTEST_TIMEOUT_WITH_PEERS: Duration = Duration::from_millis(50);
 /// One software adapter. Contexts opened on it reach each other.
 ///
 /// A clone is the same adapter. It lives as long as any clone or context does.
+///
+/// ```
+/// use bnxt_re_sim::{Adapter, Profile};
+///
+/// let adapter = Adapter::builder(Profile::P7).loss(0.01).seed(7).build()?;
+/// let context = adapter.open()?;
+/// assert_eq!(context.chip(), bnxt_re::Chip::P7);
+/// assert_eq!(adapter.violations(), []);
+/// # Ok::<(), std::io::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Adapter {
     profile: Profile,

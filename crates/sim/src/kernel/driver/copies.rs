@@ -223,6 +223,10 @@ impl DoorbellCopies {
         self.sees_doorbells = true;
         let (queue, word) = self.place(doorbell)?;
         let block = self.blocks.get_mut(&queue)?;
+        // Release 232 has ABI 6 too, and keeps a CQ's consumer index in the last word.
+        let is_as_in_232 =
+            self.abi_version == 6 && (queue.0, word) == (Group::Cq, 0) && block.read(3) == doorbell;
+        let word = if is_as_in_232 { 3 } else { word };
         let trace = if self.debug_trace && queue.0 == Group::Sq { DEBUG_TRACE } else { 0 };
         block.rung[word] = doorbell | trace;
         let copy = block.read(word);

@@ -156,6 +156,7 @@ fn remedy(verb: &str, answer: &io::Error) -> &'static str {
         ("listen", Some(libc::EADDRNOTAVAIL)) => {
             "; the address is not the adapter's, or the port is in use"
         }
+        (_, Some(libc::EIO)) => "; the device has been removed, or its firmware has failed",
         _ => "",
     }
 }

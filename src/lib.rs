@@ -73,7 +73,7 @@ pub use self::{
     kernel::discovery::GidEntry,
     queue::size::{Limits, QpCapacity},
     verbs::*,
-    wqe::operation::Remote,
+    wqe::header::Remote,
     wqe::payload::Sge,
 };
 

@@ -49,11 +49,11 @@ pub mod cqe_type {
 
 /// The flags of an RC or UD receive CQE.
 pub mod cqe_flag {
-    pub const IMMEDIATE: u8 = 0x2;
-    pub const INVALIDATE: u8 = 0x4;
-    pub const WRITE: u8 = 0x8;
+    pub const IMMEDIATE: u16 = 0x2;
+    pub const INVALIDATE: u16 = 0x4;
+    pub const WRITE: u16 = 0x8;
     /// UD only: 0 is RoCE v1, 2 is IPv4 and 3 is IPv6.
-    pub const IP_VERSION: u8 = 0x30;
+    pub const IP_VERSION: u16 = 0x30;
 }
 
 /// A terminal CQE's index when it says nothing about that queue.
@@ -75,7 +75,6 @@ pub enum DoorbellType {
     PushEnd = 0xd,
 }
 
-pub const DOORBELL_INDEX: u64 = MAX_24_BITS as u64;
 /// Flips whenever a doorbell's index wraps.
 pub const DOORBELL_EPOCH: u64 = 1 << 24;
 
@@ -84,6 +83,11 @@ impl DoorbellType {
     pub fn key(self, queue_id: u32) -> u64 {
         const VALID: u64 = 1 << 58;
         (self as u64) << 60 | VALID | u64::from(queue_id & MAX_20_BITS) << 32
+    }
+
+    /// Whether a doorbell value is of this type.
+    pub fn matches(self, doorbell: u64) -> bool {
+        doorbell >> 60 == self as u64
     }
 }
 
@@ -97,15 +101,57 @@ pub fn doorbell_push_page(dpi: u32) -> u64 {
     u64::from(dpi & 0xff) << 24 | u64::from(dpi >> 8 & 0xf) << 52
 }
 
+// The names are those of the kernel driver's roce_hsi.h.
 layout! {
-    struct WqeHeader: 32 {
-        /// Type, flags and size in slots, a byte each.
-        0 control: u32,
-        /// The immediate, the key to invalidate, or an atomic's remote key.
-        4 key: u32,
-        /// The length with a datagram's Q_Key above it, an atomic's address, or a receive's tag.
-        8 extent: u64,
-        16 operands: Slot,
+    /// The header of a send, with or without an immediate or a key to invalidate (`sq_send`).
+    struct SendWqe: 32 {
+        0 wqe_type: u8,
+        1 flags: u8,
+        /// In slots, with the header.
+        2 wqe_size: u16,
+        4 inv_key_or_imm_data: u32,
+        8 length: u32,
+        12 q_key: u32,
+        16 dst_qp: u32,
+        /// The address handle's id.
+        20 avid: u32,
+        24 reserved: u64,
+    }
+
+    /// The header of an RDMA write or read (`sq_rdma`).
+    struct RdmaWqe: 32 {
+        0 wqe_type: u8,
+        1 flags: u8,
+        2 wqe_size: u16,
+        4 imm_data: u32,
+        8 length: u32,
+        12 reserved_1: u32,
+        16 remote_va: u64,
+        24 remote_key: u32,
+        28 reserved_2: u32,
+    }
+
+    /// The header of a compare and swap, or of a fetch and add (`sq_atomic`).
+    struct AtomicWqe: 32 {
+        0 wqe_type: u8,
+        1 flags: u8,
+        2 wqe_size: u16,
+        4 remote_key: u32,
+        8 remote_va: u64,
+        /// Or the addend.
+        16 swap_data: u64,
+        24 cmp_data: u64,
+    }
+
+    /// The header of a receive, in an RQ or an SRQ (`rq_wqe`). Its second slot is reserved.
+    struct RecvWqe: 16 {
+        0 wqe_type: u8,
+        1 flags: u8,
+        2 wqe_size: u16,
+        4 reserved_1: u32,
+        /// What the receive's CQE will carry. The hardware calls it `wr_id`, but it has 20 bits.
+        8 tag: u32,
+        12 reserved_2: u32,
     }
 
     struct WqeSge: 16 {
@@ -114,43 +160,64 @@ layout! {
         12 length: u32,
     }
 
+    /// A CQE of any type (`cq_base`).
     struct Cqe: 32 {
         0 body: [u64; 3],
-        /// Phase, type, status, flags and tag. The NIC writes it last.
+        /// Phase, type and status, and more by type. The NIC writes it last.
         24 trailer: u64,
     }
-}
 
-impl WqeHeader {
-    /// The same bytes as whole words, so that no store straddles two.
-    #[inline]
-    pub fn slots(self) -> [Slot; 2] {
-        [[u64::from(self.control) | u64::from(self.key) << 32, self.extent], self.operands]
+    /// The completion of sends (`cq_req`), or a QP's last CQE (`cq_terminal`).
+    struct SendCqe: 32 {
+        0 qp_handle: u64,
+        /// The WQEs before this index are done.
+        8 sq_cons_idx: u16,
+        /// Of a terminal CQE only.
+        10 rq_cons_idx: u16,
+        12 reserved_1: [u32; 3],
+        24 cqe_type_toggle: u8,
+        25 status: u8,
+        26 reserved_2: [u16; 3],
     }
 
-    #[inline]
-    pub fn control(wqe_type: u8, flags: u8, slots: u32) -> u32 {
-        u32::from(wqe_type) | u32::from(flags) << 8 | slots << 16
+    /// The completion of a receive on an RC QP (`cq_res_rc`).
+    struct RecvRcCqe: 32 {
+        0 length: u32,
+        4 imm_data_or_inv_r_key: u32,
+        8 qp_handle: u64,
+        16 mr_handle: u64,
+        24 cqe_type_toggle: u8,
+        25 status: u8,
+        26 flags: u16,
+        /// The tag, in the low 20 bits.
+        28 srq_or_rq_wr_id: u32,
     }
 
-    /// The flags and the size in slots.
-    #[inline]
-    pub fn flags_and_slots(control: u32) -> (u8, u32) {
-        ((control >> 8) as u8, control >> 16 & 0xff)
+    /// The completion of a receive on a UD QP (`cq_res_ud`).
+    struct RecvUdCqe: 32 {
+        /// In the low 14 bits.
+        0 length: u16,
+        2 cfa_metadata: u16,
+        4 imm_data: u32,
+        8 qp_handle: u64,
+        16 src_mac: [u16; 3],
+        22 src_qp_low: u16,
+        24 cqe_type_toggle: u8,
+        25 status: u8,
+        26 flags: u16,
+        28 src_qp_high_srq_or_rq_wr_id: u32,
     }
 }
 
 impl Cqe {
     pub const PHASE: u64 = 1;
 
-    #[inline]
     pub fn cqe_type(&self) -> u8 {
-        (self.trailer >> 1) as u8 & 0xf
+        self.send().cqe_type_toggle >> 1 & 0xf
     }
 
-    #[inline]
     pub fn status(&self) -> u8 {
-        (self.trailer >> 8) as u8
+        self.send().status
     }
 
     /// Whether it has this type and no error, in one comparison.
@@ -159,54 +226,37 @@ impl Cqe {
         self.trailer as u32 & 0xff1e == u32::from(cqe_type) << 1
     }
 
-    #[inline]
     pub fn is_receive(&self) -> bool {
         (cqe_type::RECEIVE_RC..=cqe_type::RECEIVE_RAW).contains(&self.cqe_type())
     }
 
-    /// The handle that the QP was created with.
-    #[inline]
-    pub fn handle(&self) -> u64 {
-        self.body[usize::from(self.is_receive())]
+    /// The handle that the QP was created with, wherever this type of CQE has it.
+    pub fn qp_handle(&self) -> u64 {
+        if self.is_receive() { self.recv_rc().qp_handle } else { self.send().qp_handle }
     }
 
-    /// Of a send or terminal CQE: the WQEs before this index are done.
-    #[inline]
-    pub fn send_index(&self) -> u32 {
-        (self.body[1] as u16).into()
-    }
-
-    #[inline]
-    pub fn flags(&self) -> u8 {
-        (self.trailer >> 16) as u8
-    }
-
+    /// The tag of the WQE that a receive CQE of any type completes.
     #[inline]
     pub fn tag(&self) -> u32 {
-        (self.trailer >> 32) as u32 & MAX_20_BITS
-    }
-
-    #[inline]
-    pub fn message_length(&self) -> u32 {
-        self.body[0] as u32
-    }
-
-    #[inline]
-    pub fn datagram_length(&self) -> u32 {
-        self.message_length() & 0x3fff
-    }
-
-    #[inline]
-    pub fn immediate_or_key(&self) -> u32 {
-        (self.body[0] >> 32) as u32
-    }
-
-    #[inline]
-    pub fn source_qp(&self) -> u32 {
-        ((self.trailer >> 56 << 16) | self.body[2] >> 48) as u32
+        self.recv_rc().srq_or_rq_wr_id & MAX_20_BITS
     }
 
     pub fn cut_off_toggle(&self) -> u32 {
-        self.trailer as u32 >> 5 & 3
+        (self.send().cqe_type_toggle >> 5 & 3).into()
+    }
+
+    #[inline]
+    pub fn send(&self) -> SendCqe {
+        zerocopy::transmute!(*self)
+    }
+
+    #[inline]
+    pub fn recv_rc(&self) -> RecvRcCqe {
+        zerocopy::transmute!(*self)
+    }
+
+    #[inline]
+    pub fn recv_ud(&self) -> RecvUdCqe {
+        zerocopy::transmute!(*self)
     }
 }

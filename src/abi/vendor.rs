@@ -57,6 +57,17 @@ pub const ALARM_CQ: u16 = 0x2;
 pub const PUSH_PAGE_6: u64 = 1;
 pub const PACING_PAGE_6: u64 = 2;
 
+/// A page of doorbell copies has this size, whatever the processor's pages have.
+pub const COPIES_PAGE_BYTES: usize = 4096;
+/// What the driver fills a new queue's doorbell copies with (`DBC_VALUE_INIT`).
+pub const NEW_COPY: u64 = 0xff_ffff;
+/// How many doorbell copies each kind of queue has.
+pub const WORK_QUEUE_COPIES: usize = 1;
+pub const SRQ_COPIES: usize = 3;
+pub const CQ_COPIES: usize = 4;
+/// The bit that [`QpReply::debug_trace`] asks for.
+pub const DEBUG_TRACE: u64 = 1 << 59;
+
 layout! {
     /// ABI 6 ends at offset 45. ABI 8 gives no key but the doorbell page's.
     struct ContextReply: 88 {

@@ -45,19 +45,11 @@ impl CompletionQueue {
         let channel = self.channel().ok_or_else(no_channel)?.clone();
         // A CQ that is never empty must not starve the runtime's other tasks.
         consume_budget().await;
-        let mut armed = false;
         loop {
-            if let Some(completion) = self.poll()? {
+            if let Some(completion) = self.poll_before_sleep(true)? {
                 return Ok(completion);
             }
-            if armed {
-                channel.next_event_async(VERB).await?;
-                armed = false;
-            } else {
-                // A completion from before the arm may give no event, so poll once more.
-                self.arm();
-                armed = true;
-            }
+            channel.next_event_async(VERB).await?;
         }
     }
 }

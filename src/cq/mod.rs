@@ -1,7 +1,9 @@
-//! The completion queue: its ring, and the poller that turns CQEs into retired requests.
+//! The completion queue: its ring, and the poller that turns CQEs into work completions.
 
-pub mod link;
-pub mod mailbox;
+mod backlog;
+pub mod commands;
+pub mod completion;
+pub mod memory;
 pub mod poller;
-pub mod retired;
 pub mod ring;
+pub mod work_queue;

@@ -1,173 +1,239 @@
 //! The ring of CQEs, and its doorbell.
 #![expect(unsafe_code, reason = "reads rings")]
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, fence};
 
 use crate::abi::hardware::{Cqe, DOORBELL_EPOCH, DoorbellType, doorbell_toggle};
 use crate::queue::barrier;
 use crate::queue::doorbell::Doorbell;
 use crate::queue::size::CqSize;
 
-/// A place in a ring: a CQE's address, with the phase that makes it new in the low bit.
+/// A CQE's address, with the phase that makes it new in the low bit.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Place(pub usize);
+struct Position(usize);
 
-impl Place {
-    /// Whether the device has written the CQE.
+impl Position {
+    #[inline(always)]
+    fn next(self) -> Self {
+        Self(self.0 + size_of::<Cqe>())
+    }
+
+    /// The CQE, if the device has written it.
     ///
     /// # Safety
-    /// The ring must still be mapped.
+    /// The ring must be mapped.
     #[inline(always)]
-    pub unsafe fn is_filled(self) -> bool {
-        let cqe = std::ptr::with_exposed_provenance_mut(self.0 & !1);
+    unsafe fn read(self) -> Option<Cqe> {
+        let cqe = std::ptr::with_exposed_provenance_mut::<Cqe>(self.0 & !1);
+        // SAFETY: the device writes the trailer whole. Once the phase shows, it leaves the CQE be.
+        unsafe {
+            let trailer = AtomicU64::from_ptr(&raw mut (*cqe).trailer).load(Relaxed);
+            ((trailer ^ self.0 as u64) & Cqe::PHASE == 0).then(|| {
+                barrier::phase_before_body();
+                Cqe { body: (*cqe).body, trailer }
+            })
+        }
+    }
+}
+
+/// Where a CQ's next CQE will appear. Any thread may peek there, with no lock.
+pub struct Head {
+    position: AtomicUsize,
+    /// How many completions the CQ holds.
+    pub depth: AtomicU32,
+}
+
+impl Head {
+    /// Whether there is no CQE, at a moment when `also` was true as well.
+    ///
+    /// # Safety
+    /// Every ring that the CQ has had must be mapped.
+    #[inline(always)]
+    pub(super) unsafe fn is_empty(&self, also: impl FnOnce() -> bool) -> bool {
+        let position = self.position.load(Acquire);
         // SAFETY: passed on to the caller.
-        unsafe { (trailer(cqe) ^ self.0 as u64) & Cqe::PHASE == 0 }
+        unsafe { Position(position).read() }.is_none() && {
+            // If the head has moved meanwhile, the entry may be of another lap or of a ring left.
+            fence(Acquire);
+            also() && self.position.load(Relaxed) == position
+        }
     }
 }
 
-#[inline(always)]
-unsafe fn trailer(cqe: *mut Cqe) -> u64 {
-    // SAFETY: the caller keeps the ring mapped, and the device writes this word whole.
-    unsafe { AtomicU64::from_ptr(&raw mut (*cqe).trailer).load(Ordering::Relaxed) }
+/// Walks over the CQEs that need neither a new lap nor a doorbell. Dropping it moves the head.
+pub struct Cursor<'a> {
+    ring: &'a CqRing,
+    position: Position,
 }
 
-/// A step over the oldest CQE, which needs neither a new lap nor a doorbell.
-pub struct Step<'a> {
-    head: &'a mut *mut Cqe,
-    next: *mut Cqe,
-}
-
-impl Step<'_> {
+impl Cursor<'_> {
     #[inline(always)]
-    pub fn take(self) {
-        *self.head = self.next;
+    pub fn peek(&self) -> Option<Cqe> {
+        // SAFETY: the position is inside the ring, since it never passes `next_stop`.
+        (self.position != self.ring.next_stop).then(|| unsafe { self.position.read() })?
+    }
+
+    /// Steps over the CQE that [`peek`](Self::peek) gave.
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.position = self.position.next();
     }
 }
 
+impl Drop for Cursor<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.ring.head.position.store(self.position.0, Release);
+    }
+}
+
+/// The consumer's end of a CQ. Its counts are of the CQEs of the present ring, over all laps.
 pub struct CqRing {
-    head: *mut Cqe,
-    /// Where the head next needs attention: for the ring's end, or for a doorbell.
-    stop: *mut Cqe,
-    phase: u64,
-    start: *mut Cqe,
+    head: Arc<Head>,
+    /// The next CQE that ends a lap or is due a doorbell.
+    next_stop: Position,
+    start: usize,
     size: CqSize,
-    /// How many CQEs will have been read since the last doorbell when the head reaches `stop`.
-    unreleased_at_stop: u32,
+    /// The count at index 0 of this lap.
+    lap_start: u64,
+    /// The count that the last doorbell gave.
+    released: u64,
+    /// The count at which the device last had no more room.
+    full_at: Option<u64>,
     epoch: u64,
+    doorbells_rung: u32,
     cq_id: u32,
     doorbell: Doorbell,
 }
 
-// SAFETY: whoever made it keeps the ring mapped, and only this handle consumes from it.
-unsafe impl Send for CqRing {}
-
 impl CqRing {
     /// # Safety
-    /// The ring must have `size.entries` entries, outlive this, and have no other consumer.
+    /// The ring must have `size.entries` zeroed entries, outlive this, and have no other consumer.
     pub unsafe fn new(start: *mut Cqe, size: CqSize, cq_id: u32, doorbell: Doorbell) -> Self {
         let mut ring = Self {
-            head: start,
-            stop: start,
-            phase: Cqe::PHASE,
-            start,
+            head: Arc::new(Head { position: 0.into(), depth: size.depth.into() }),
+            next_stop: Position(0),
+            start: start.expose_provenance(),
             size,
-            unreleased_at_stop: 0,
+            lap_start: 0,
+            released: 0,
+            full_at: None,
             epoch: 0,
+            doorbells_rung: 0,
             cq_id,
             doorbell,
         };
-        ring.plan_stop(0);
+        ring.move_to(0);
         ring
+    }
+
+    pub fn id(&self) -> u32 {
+        self.cq_id
     }
 
     pub fn size(&self) -> CqSize {
         self.size
     }
 
-    #[inline(always)]
-    pub fn place(&self) -> Place {
-        Place(self.head.expose_provenance() | self.phase as usize)
+    pub fn head(&self) -> &Arc<Head> {
+        &self.head
     }
 
-    fn index(&self) -> u32 {
-        ((self.head.addr() - self.start.addr()) / size_of::<Cqe>()) as u32
+    pub fn doorbell(&self) -> &Doorbell {
+        &self.doorbell
+    }
+
+    /// Where the CQE is that has `count` others before it.
+    fn position(&self, count: u64) -> Position {
+        let (lap, index) =
+            (count / u64::from(self.size.entries), count % u64::from(self.size.entries));
+        Position(self.start + index as usize * size_of::<Cqe>() + (!lap & Cqe::PHASE) as usize)
+    }
+
+    fn index(&self) -> u64 {
+        ((self.head.position.load(Relaxed) - self.start) / size_of::<Cqe>()) as u64
+    }
+
+    fn consumed(&self) -> u64 {
+        self.lap_start + self.index()
+    }
+
+    fn move_to(&mut self, count: u64) {
+        let (entries, period) = (u64::from(self.size.entries), self.size.release_every.into());
+        self.lap_start = count - count % entries;
+        let stop = (count + 1).next_multiple_of(period).min(self.lap_start + entries);
+        self.next_stop = self.position(stop - 1);
+        self.head.position.store(self.position(count).0, Release);
     }
 
     #[inline(always)]
-    unsafe fn read(cqe: *mut Cqe, phase: u64) -> Option<Cqe> {
-        // SAFETY: the caller keeps to the ring. Once the phase shows, the device leaves the CQE be.
-        unsafe {
-            let trailer = trailer(cqe);
-            ((trailer ^ phase) & Cqe::PHASE == 0).then(|| {
-                barrier::phase_before_body();
-                Cqe { body: (*cqe).body, trailer }
-            })
-        }
+    pub fn cursor(&mut self) -> Cursor<'_> {
+        Cursor { position: Position(self.head.position.load(Relaxed)), ring: self }
     }
 
     /// The oldest CQE, which stays in the ring.
-    #[inline(always)]
     pub fn peek(&self) -> Option<Cqe> {
         // SAFETY: the head is inside the ring.
-        unsafe { Self::read(self.head, self.phase) }
-    }
-
-    /// The oldest CQE, unless stepping over it needs a call.
-    #[inline(always)]
-    pub fn peek_routinely(&mut self) -> Option<(Cqe, Step<'_>)> {
-        let next = self.head.wrapping_add(1);
-        let cqe = self.peek().filter(|_| next != self.stop)?;
-        Some((cqe, Step { head: &mut self.head, next }))
+        unsafe { Position(self.head.position.load(Relaxed)).read() }
     }
 
     /// Steps over the CQE that [`peek`](Self::peek) gave.
     pub fn advance(&mut self) {
-        self.head = self.head.wrapping_add(1);
-        if self.head == self.stop {
-            self.reach_stop();
+        if self.head.position.load(Relaxed) != self.next_stop.0 {
+            return self.cursor().advance();
         }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn reach_stop(&mut self) {
-        if self.index() == self.size.entries {
-            self.head = self.start;
-            self.phase ^= Cqe::PHASE;
+        let count = self.consumed() + 1;
+        self.move_to(count);
+        if count == self.lap_start {
             self.epoch ^= DOORBELL_EPOCH;
         }
-        let unreleased = self.unreleased_at_stop % self.size.release_every;
-        if unreleased == 0 {
-            self.tell(DoorbellType::Completion, 0);
+        if count.is_multiple_of(self.size.release_every.into()) {
+            self.ring(DoorbellType::Completion, 0);
         }
-        self.plan_stop(unreleased);
     }
 
-    fn plan_stop(&mut self, unreleased: u32) {
-        let distance = (self.size.release_every - unreleased).min(self.size.entries - self.index());
-        self.stop = self.head.wrapping_add(distance as usize);
-        self.unreleased_at_stop = unreleased + distance;
+    /// Lets the device reuse the entries that have been read.
+    pub fn release(&mut self) {
+        if self.released != self.consumed() {
+            self.ring(DoorbellType::Completion, 0);
+        }
     }
 
     /// Rings a doorbell that carries the consumer index.
-    pub fn tell(&mut self, kind: DoorbellType, toggle: u32) {
-        let index = self.index();
+    pub fn ring(&mut self, kind: DoorbellType, toggle: u32) {
+        let value = kind.key(self.cq_id) | doorbell_toggle(toggle) | self.epoch | self.index();
+        self.doorbells_rung = self.doorbells_rung.wrapping_add(1);
         barrier::cqes_before_release();
-        self.doorbell
-            .ring(kind.key(self.cq_id) | doorbell_toggle(toggle) | self.epoch | u64::from(index));
+        self.doorbell.ring(value, self.doorbells_rung);
+        // One entry always stays empty.
+        let (limit, consumed) = (self.released + u64::from(self.size.entries) - 1, self.consumed());
+        // SAFETY: the position is inside the ring.
+        if consumed >= limit || unsafe { self.position(limit - 1).read() }.is_some() {
+            self.full_at = Some(limit);
+        }
+        self.released = consumed;
+    }
+
+    /// Whether the device has filled the ring, and has written nothing since.
+    pub fn may_have_overflowed(&self) -> bool {
+        self.full_at == Some(self.consumed()) && self.peek().is_none()
     }
 
     /// Moves to a new ring at the cut-off CQE, and acknowledges that.
     ///
     /// # Safety
-    /// As for [`new`](Self::new).
+    /// As for [`new`](Self::new), but the device may have begun to write.
     pub unsafe fn switch(&mut self, start: *mut Cqe, size: CqSize, toggle: u32) {
         // The NIC's check on doorbell order knows nothing of resizes: a lower index is a new lap.
         if self.index() > 0 {
             self.epoch ^= DOORBELL_EPOCH;
         }
-        (self.start, self.head, self.phase, self.size) = (start, start, Cqe::PHASE, size);
-        self.plan_stop(0);
-        self.tell(DoorbellType::CutOffAck, toggle);
+        (self.start, self.size) = (start.expose_provenance(), size);
+        (self.released, self.full_at) = (0, None);
+        self.move_to(0);
+        self.head.depth.store(size.depth, Relaxed);
+        self.ring(DoorbellType::CutOffAck, toggle);
     }
 }

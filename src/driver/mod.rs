@@ -22,7 +22,7 @@ use crate::error::{Error, Result};
 use crate::kernel::object::Object;
 use crate::kernel::pages::{Page, TogglePage};
 use crate::kernel::uverbs::Uverbs;
-use crate::queue::doorbell::DoorbellPage;
+use crate::queue::doorbell::{DoorbellCopy, DoorbellPage};
 use crate::queue::memory::Pages;
 use crate::queue::pacing::Pacing;
 use crate::queue::push::PushPage;
@@ -55,11 +55,9 @@ pub trait Driver: Send + Sync {
         cq.uverbs().poll_cq(cq.handle()).map(drop)
     }
 
-    /// Returns the QP's number too.
-    ///
     /// # Safety
     /// As for [`create_cq`](Self::create_cq).
-    unsafe fn create_qp(&self, command: &CreateQp, rings: &QpRings<'_>) -> Result<(NewQueue, u32)>;
+    unsafe fn create_qp(&self, command: &CreateQp, rings: &QpRings<'_>) -> Result<NewQueuePair>;
 
     /// Modifies a QP that is in `state`.
     fn modify_qp(&self, command: &ExModifyQp, state: QpState) -> Result<()>;
@@ -90,12 +88,23 @@ pub struct Doorbells {
     pub push: Option<Arc<PushPage>>,
 }
 
-/// A CQ, QP or SRQ that the kernel has made.
+/// A CQ or an SRQ that the kernel has made.
 pub struct NewQueue {
     pub object: Object,
     /// What its doorbells name it by.
     pub id: u32,
     pub toggle_page: Option<TogglePage>,
+    pub doorbell_copy: Option<DoorbellCopy>,
+}
+
+/// A QP that the kernel has made.
+pub struct NewQueuePair {
+    pub object: Object,
+    /// What its doorbells name it by.
+    pub id: u32,
+    pub number: u32,
+    pub send_copy: Option<DoorbellCopy>,
+    pub recv_copy: Option<DoorbellCopy>,
 }
 
 /// The rings of a new QP.

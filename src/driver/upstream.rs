@@ -9,8 +9,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::{
-    Doorbells, Driver, Extensions, NewQueue, Opened, QpRings, check_cqe_size, check_rate_limit,
-    methods,
+    Doorbells, Driver, Extensions, NewQueue, NewQueuePair, Opened, QpRings, check_cqe_size,
+    check_rate_limit, methods,
 };
 use crate::abi::capabilities::{Capabilities, Chip, WqeMode};
 use crate::abi::driver::*;
@@ -121,17 +121,17 @@ impl Driver for Upstream {
         let (object, CqReply { cq_id: id, comp_mask, .. }) =
             unsafe { self.uverbs.create_cq(command, &request, ring) }?;
         let toggle_page = self.toggle_page("create_cq", comp_mask, toggle_page::TYPE_CQ, id)?;
-        Ok(NewQueue { object, id, toggle_page })
+        Ok(NewQueue { object, id, toggle_page, doorbell_copy: None })
     }
 
-    unsafe fn create_qp(&self, command: &CreateQp, rings: &QpRings<'_>) -> Result<(NewQueue, u32)> {
+    unsafe fn create_qp(&self, command: &CreateQp, rings: &QpRings<'_>) -> Result<NewQueuePair> {
         let &QpRings { pages, recv_ring, sq_slots, qp_handle } = rings;
         let send_ring = pages.address();
         let request = QpRequest { send_ring, recv_ring, qp_handle, sq_slots, ..Default::default() };
         // SAFETY: the request names rings in these pages, and the caller vouches for their sizes.
         let (object, reply, QpReply { qp_id, .. }) =
             unsafe { self.uverbs.create_qp(command, &request, pages) }?;
-        Ok((NewQueue { object, id: qp_id, toggle_page: None }, reply.qpn))
+        Ok(NewQueuePair { object, id: qp_id, number: reply.qpn, send_copy: None, recv_copy: None })
     }
 
     fn modify_qp(&self, command: &ExModifyQp, _: QpState) -> Result<()> {
@@ -146,7 +146,7 @@ impl Driver for Upstream {
         let (object, SrqReply { srq_id: id, comp_mask, .. }) =
             unsafe { self.uverbs.create_srq(command, &request, ring) }?;
         let toggle_page = self.toggle_page("create_srq", comp_mask, toggle_page::TYPE_SRQ, id)?;
-        Ok(NewQueue { object, id, toggle_page })
+        Ok(NewQueue { object, id, toggle_page, doorbell_copy: None })
     }
 
     fn create_ah(&self, pd: &Object, attr: AhAttr) -> Result<(Object, u32)> {

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::{
-    Doorbells, Driver, Extensions, NewQueue, Opened, QpRings, check_cqe_size, check_rate_limit,
-    methods,
+    Doorbells, Driver, Extensions, NewQueue, NewQueuePair, Opened, QpRings, check_cqe_size,
+    check_rate_limit, methods,
 };
 use crate::abi::capabilities::{Capabilities, Chip, WqeMode};
 use crate::abi::driver::{AH_ID_OFFSET, ContextRequest, HAS_TOGGLE_PAGE, SHARED_PAGE};
@@ -22,6 +22,7 @@ use crate::kernel::linux::page_size;
 use crate::kernel::object::Object;
 use crate::kernel::pages::{Page, TogglePage};
 use crate::kernel::uverbs::Uverbs;
+use crate::queue::doorbell::DoorbellCopy;
 use crate::queue::memory::{Pages, locks_new_mappings};
 use crate::queue::pacing::{Pacing, PacingLayout, Setting};
 
@@ -33,6 +34,8 @@ struct Vendor {
     context: ContextReply,
     /// ABI 6 only. ABI 7 would map physical page 0 at its offset.
     shared_page: Option<Mutex<Page>>,
+    /// Held from making a queue until its doorbell copies are claimed.
+    creating: Mutex<()>,
 }
 
 pub fn open(uverbs: &Arc<Uverbs>, abi: u32) -> Result<Opened> {
@@ -60,7 +63,8 @@ pub fn open(uverbs: &Arc<Uverbs>, abi: u32) -> Result<Opened> {
     };
     let shared_page = (abi == 6).then(|| map_page(uverbs, "open_device", SHARED_PAGE, true));
     let shared_page = shared_page.transpose()?.map(Mutex::new);
-    let driver = Vendor { uverbs: uverbs.clone(), abi, bits, capabilities, context, shared_page };
+    let (uverbs, creating) = (uverbs.clone(), Mutex::new(()));
+    let driver = Vendor { uverbs, abi, bits, capabilities, context, shared_page, creating };
     Ok(Opened { driver: Arc::new(driver), capabilities, async_events, completion_vectors })
 }
 
@@ -163,6 +167,32 @@ impl Vendor {
         }
         .transpose()
     }
+
+    /// Finds and claims the `count` doorbell copies of the queue that has just been made.
+    ///
+    /// Up to release 232 the key is their address. In 233 it names only their page, which other
+    /// queues share. So they are known by still holding what the driver has filled them with.
+    fn claim_copies(
+        &self,
+        verb: &'static str,
+        key: u64,
+        count: usize,
+    ) -> Result<Option<DoorbellCopy>> {
+        const WORD: usize = size_of::<u64>();
+        if key == 0 {
+            return Ok(None);
+        }
+        let named = key as usize % COPIES_PAGE_BYTES;
+        let page = self.uverbs.file().map_locked(key - named as u64, COPIES_PAGE_BYTES);
+        let page = page.map_err(Error::kernel(verb))?;
+        let claim = |offset: &usize| page.replace(*offset, NEW_COPY, DoorbellCopy::NONE);
+        let offset = (named..COPIES_PAGE_BYTES).step_by(WORD).find(claim).unwrap_or(named);
+        (1..count).for_each(|slot| _ = claim(&(offset + slot * WORD)));
+        // The driver keeps a CQ's ARMENA in slot 1 up to release 230, and then in slot 0. ABI 6 may be
+        // either, so there the acknowledgement shares the last slot with the consumer index.
+        let (arm_slot, cut_off_slot) = if self.abi == 6 { (2, 3) } else { (1, 2) };
+        Ok(Some(DoorbellCopy { page, offset, arm_slot, cut_off_slot, extra_bits: 0 }))
+    }
 }
 
 /// Older releases leave the FIFO's description zero, so Broadcom's libraries have these defaults.
@@ -191,10 +221,11 @@ impl Driver for Vendor {
     }
 
     unsafe fn create_cq(&self, command: &CreateCq, ring: &Arc<Pages>) -> Result<NewQueue> {
-        let request =
-            CqRequest { ring: ring.address(), cq_handle: command.user_handle, ..<_>::default() };
+        let (cq_handle, comp_mask) = (command.user_handle, self.bits.request_cq_copies);
+        let request = CqRequest { ring: ring.address(), cq_handle, comp_mask, ..<_>::default() };
+        let _creating = self.creating.lock();
         // SAFETY: the request names this ring, and the caller vouches for its size.
-        let (object, CqReply7 { cq_id: id, comp_mask, toggle_key, .. }) = unsafe {
+        let (object, CqReply7 { cq_id: id, comp_mask, toggle_key, copies_key, .. }) = unsafe {
             if self.abi == 6 {
                 let (cq, CqReply6 { cq_id, toggle_key, copies_key, .. }) =
                     self.uverbs.create_cq(command, &request, ring)?;
@@ -205,17 +236,23 @@ impl Driver for Vendor {
         };
         let toggle_page =
             self.toggle_page("create_cq", (toggle_page::TYPE_CQ, id), comp_mask, toggle_key)?;
-        Ok(NewQueue { object, id, toggle_page })
+        let doorbell_copy = self.claim_copies("create_cq", copies_key, CQ_COPIES)?;
+        Ok(NewQueue { object, id, toggle_page, doorbell_copy })
     }
 
-    unsafe fn create_qp(&self, command: &CreateQp, rings: &QpRings<'_>) -> Result<(NewQueue, u32)> {
+    unsafe fn create_qp(&self, command: &CreateQp, rings: &QpRings<'_>) -> Result<NewQueuePair> {
         let &QpRings { pages, recv_ring, qp_handle, .. } = rings;
         let request =
             QpRequest { send_ring: pages.address(), recv_ring, qp_handle, ..<_>::default() };
+        let _creating = self.creating.lock();
         // SAFETY: the request names rings in these pages, and the caller vouches for their sizes.
-        let (object, reply, QpReply { qp_id, .. }) =
+        let (object, reply, QpReply { qp_id: id, debug_trace, send_copies_key, recv_copies_key }) =
             unsafe { self.uverbs.create_qp(command, &request, pages) }?;
-        Ok((NewQueue { object, id: qp_id, toggle_page: None }, reply.qpn))
+        let claim = |key| self.claim_copies("create_qp", key, WORK_QUEUE_COPIES);
+        let extra_bits = if debug_trace == 0 { 0 } else { DEBUG_TRACE };
+        let send_copy = claim(send_copies_key)?.map(|copy| DoorbellCopy { extra_bits, ..copy });
+        let recv_copy = claim(recv_copies_key)?;
+        Ok(NewQueuePair { object, id, number: reply.qpn, send_copy, recv_copy })
     }
 
     fn modify_qp(&self, command: &ExModifyQp, state: QpState) -> Result<()> {
@@ -248,12 +285,14 @@ impl Driver for Vendor {
     unsafe fn create_srq(&self, command: &CreateSrq, ring: &Arc<Pages>) -> Result<NewQueue> {
         let request =
             SrqRequest { ring: ring.address(), srq_handle: command.user_handle, ..<_>::default() };
+        let _creating = self.creating.lock();
         // SAFETY: the request names this ring, and the caller vouches for its size.
-        let (object, SrqReply { srq_id: id, comp_mask, toggle_key, .. }) =
+        let (object, SrqReply { srq_id: id, comp_mask, toggle_key, copies_key, .. }) =
             unsafe { self.uverbs.create_srq(command, &request, ring) }?;
         let queue = (toggle_page::TYPE_SRQ, id);
         let toggle_page = self.toggle_page("create_srq", queue, comp_mask, toggle_key.get())?;
-        Ok(NewQueue { object, id, toggle_page })
+        let doorbell_copy = self.claim_copies("create_srq", copies_key.get(), SRQ_COPIES)?;
+        Ok(NewQueue { object, id, toggle_page, doorbell_copy })
     }
 
     fn create_ah(&self, pd: &Object, attr: AhAttr) -> Result<(Object, u32)> {

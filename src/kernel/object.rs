@@ -104,10 +104,15 @@ impl Object {
         Ok(counts)
     }
 
+    /// Whether this process is a forked child of the one that made it, and so lacks its rings.
+    pub fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
     /// For `Drop`: destroys the object, or else leaks the `memory` that the device still uses.
     pub fn destroy_before<M>(&self, memory: M) -> bool {
         // The kernel would let a forked child destroy what its parent is using.
-        if self.process != std::process::id() {
+        if self.is_inherited() {
             std::mem::forget(memory);
             return false;
         }

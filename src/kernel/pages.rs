@@ -4,6 +4,8 @@
 use std::io;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use memmap2::MmapRaw;
 
@@ -51,6 +53,13 @@ impl Page {
     pub fn read(&self, offset: usize) -> u32 {
         // SAFETY: `at` stays inside the mapping and aligned.
         unsafe { self.at::<u32>(offset).read_volatile() }
+    }
+
+    /// Sets a 64-bit word of a writable page to `new` if it is `old`. Returns whether it was.
+    pub fn replace(&self, offset: usize, old: u64, new: u64) -> bool {
+        // SAFETY: `at` stays inside the mapping and aligned.
+        let word = unsafe { AtomicU64::from_ptr(self.at(offset)) };
+        word.compare_exchange(old, new, Relaxed, Relaxed).is_ok()
     }
 }
 

@@ -28,6 +28,11 @@ barrier! {
 }
 
 barrier! {
+    /// A doorbell's copy reaches memory before the doorbell, which the device may drop.
+    copy_before_doorbell, x86_64: "", arm64: "dmb oshst"
+}
+
+barrier! {
     /// A CQE's body, and the data that it announces, are read only after its phase bit.
     phase_before_body, x86_64: "", arm64: "dmb oshld"
 }

@@ -1,9 +1,12 @@
 //! Doorbells: how a queue tells the device where it stands.
 #![expect(unsafe_code, reason = "MMIO")]
 
+use std::ptr::null_mut;
 use std::sync::Arc;
 
+use super::barrier;
 use super::pacing::Pacing;
+use crate::abi::hardware::DoorbellType;
 use crate::kernel::boundary::DoorbellCallback;
 use crate::kernel::pages::Page;
 
@@ -15,87 +18,160 @@ pub struct DoorbellPage {
 }
 
 impl DoorbellPage {
-    /// Lets a software adapter work on this thread. Returns whether there is one.
-    pub fn idle(&self) -> bool {
-        self.callback.as_ref().inspect(|adapter| adapter.idle()).is_some()
+    /// Lets a software adapter work on this thread, if there is one.
+    pub fn idle(&self) {
+        self.callback.iter().for_each(|adapter| adapter.idle());
+    }
+}
+
+/// Where a queue stores each doorbell before it rings it, for the NIC to replay one that it dropped.
+pub struct DoorbellCopy {
+    pub page: Page,
+    /// Of the queue's first 64-bit slot. An SRQ has three slots, and a CQ four.
+    pub offset: usize,
+    /// Which slots have a CQ's arm and its acknowledgement of a cut-off.
+    pub arm_slot: usize,
+    pub cut_off_slot: usize,
+    /// Bits that are set in the copy alone.
+    pub extra_bits: u64,
+}
+
+impl DoorbellCopy {
+    /// A copy of no doorbell. It lacks the valid bit, and is not 0, which marks a free slot.
+    pub const NONE: u64 = 0xff_fffe;
+
+    fn slot(&self, doorbell: u64) -> *mut u64 {
+        use DoorbellType::*;
+        let slots = [
+            (ArmSolicited, self.arm_slot),
+            (ArmAll, self.arm_slot),
+            (SharedReceiveArm, 2),
+            (CutOffAck, self.cut_off_slot),
+            (Completion, 3),
+        ];
+        let slot = slots.iter().find(|(kind, _)| kind.matches(doorbell)).map_or(0, |it| it.1);
+        self.page.at(self.offset + slot * size_of::<u64>())
     }
 }
 
 /// One queue's use of the doorbell page.
+///
+/// Each ring has a `serial`, any count that moves on from one to the next. Pacing draws its random
+/// number from that.
+#[derive(Clone)]
 pub struct Doorbell {
     register: *mut u64,
-    /// Out of 65,536, how often a ring takes the slow way. One test covers pacing and callback.
-    detour_odds: *const u32,
-    /// Only 16 bits count, but a `u16` is loaded wider than it was stored, which stalls.
-    dice: u32,
+    /// Out of 65,536, how many rings take the slow path. One test covers pacing and the callback.
+    slow_rings: *const u32,
+    /// The copy of the producer's doorbell, or null.
+    producer_copy: *mut u64,
+    copy_bits: u64,
+    copy: Option<Arc<DoorbellCopy>>,
     page: Arc<DoorbellPage>,
 }
 
-// SAFETY: the pointers lead into pages that `page` keeps mapped, or to statics.
+// SAFETY: the pointers lead to statics, or into pages that it keeps mapped and that take whole words.
 unsafe impl Send for Doorbell {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Doorbell {}
+
+/// 16 bits that are evenly spread, whatever steps the serial takes.
+#[inline(always)]
+fn random(serial: u32) -> u32 {
+    const GOLDEN_RATIO: u32 = 0x9e37_79b9;
+    serial.wrapping_mul(GOLDEN_RATIO) >> 16
+}
 
 impl Doorbell {
-    pub fn new(page: Arc<DoorbellPage>, queue_id: u32) -> Self {
-        static NEVER: u32 = 0;
-        static ALWAYS: u32 = u32::MAX;
-        let detour_odds = match (&page.callback, &page.pacing) {
-            (Some(_), _) => &raw const ALWAYS,
-            (None, Some(pacing)) => pacing.odds(),
-            (None, None) => &raw const NEVER,
+    pub fn new(page: Arc<DoorbellPage>) -> Self {
+        static NONE: u32 = 0;
+        static ALL: u32 = u32::MAX;
+        let slow_rings = match (&page.callback, &page.pacing) {
+            (Some(_), _) => &raw const ALL,
+            (None, Some(pacing)) => pacing.do_pacing(),
+            (None, None) => &raw const NONE,
         };
-        Self { register: page.page.at(0), detour_odds, dice: queue_id, page }
+        let register = page.page.at(0);
+        Self { register, slow_rings, producer_copy: null_mut(), copy_bits: 0, copy: None, page }
     }
 
-    /// The same, for another register of the page.
-    pub fn at(mut self, offset: usize) -> Self {
-        self.register = self.page.page.at(offset);
-        self
+    /// Keeps copies, if the kernel driver has given a place for them.
+    pub fn with_copy(self, copy: Option<DoorbellCopy>) -> Self {
+        let Some(copy) = copy else { return self };
+        let (producer_copy, copy_bits) = (copy.page.at(copy.offset), copy.extra_bits);
+        Self { producer_copy, copy_bits, copy: Some(Arc::new(copy)), ..self }
     }
 
-    /// The caller has issued the barrier that the value needs.
+    /// Rings the register at `offset` in the page, and not the first.
+    pub fn at(self, offset: usize) -> Self {
+        Self { register: self.page.page.at(offset), ..self }
+    }
+
+    pub fn page(&self) -> &Arc<DoorbellPage> {
+        &self.page
+    }
+
+    /// Rings the doorbell of an SQ, an RQ or an SRQ, unless that needs [`ring`](Self::ring) or
+    /// `diverted` is all ones. Returns whether it rang.
     #[inline(always)]
-    pub fn ring(&mut self, value: u64) {
-        if !self.ring_routinely(value) {
-            self.ring_by_detour(value);
+    pub fn ring_fast(&self, value: u64, serial: u32, diverted: u32) -> bool {
+        barrier::wqes_before_doorbell();
+        // SAFETY: the pages are mapped.
+        unsafe {
+            if random(serial) < self.slow_rings.read_volatile() | diverted {
+                std::hint::cold_path();
+                return false;
+            }
+            if !self.producer_copy.is_null() {
+                self.producer_copy.write_volatile(value | self.copy_bits);
+                barrier::copy_before_doorbell();
+            }
+            self.register.write_volatile(value);
         }
-    }
-
-    /// The same, unless this ring must take the slow way. Returns whether it rang.
-    #[inline(always)]
-    pub fn ring_routinely(&mut self, value: u64) -> bool {
-        let dice = self.next_dice();
-        // SAFETY: `page` keeps the odds mapped.
-        if dice < unsafe { self.detour_odds.read_volatile() } {
-            std::hint::cold_path();
-            return false;
-        }
-        self.dice = dice;
-        self.store(value);
         true
     }
 
-    /// An odd step near the golden ratio visits every value, evenly spread.
-    #[inline(always)]
-    fn next_dice(&self) -> u32 {
-        self.dice.wrapping_add(0x9e37) & 0xffff
-    }
-
-    #[inline(always)]
-    fn store(&self, value: u64) {
-        // SAFETY: `page` keeps the register mapped, and it takes whole 64-bit stores.
-        unsafe { self.register.write_volatile(value) };
-    }
-
-    #[cold]
+    /// Rings a doorbell of any type. The caller has issued the barrier that the value needs.
     #[inline(never)]
-    fn ring_by_detour(&mut self, value: u64) {
-        self.dice = self.next_dice();
+    pub fn ring(&self, value: u64, serial: u32) {
         if let Some(pacing) = &self.page.pacing {
-            pacing.wait(self.dice);
+            pacing.wait(random(serial));
         }
+        self.store_copy(value);
         match &self.page.callback {
             Some(callback) => callback.ring(self.register.expose_provenance(), value),
-            None => self.store(value),
+            // SAFETY: the register is mapped.
+            None => unsafe { self.register.write_volatile(value) },
+        }
+    }
+
+    /// Forgets the producer's last doorbell, which must not be replayed after a reset.
+    pub fn clear_copy(&self) {
+        if !self.producer_copy.is_null() {
+            // SAFETY: the page is mapped.
+            unsafe { self.producer_copy.write_volatile(DoorbellCopy::NONE) };
+        }
+    }
+
+    /// Stores a doorbell's copy, if the queue keeps them.
+    pub fn store_copy(&self, value: u64) {
+        if let Some(copy) = &self.copy {
+            // SAFETY: the slot is aligned, and inside the page.
+            unsafe { copy.slot(value).write_volatile(value | copy.extra_bits) };
+            barrier::copy_before_doorbell();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pacing_picks_its_share_of_doorbells_for_any_length_of_chain() {
+        for chain in [1, 2, 3, 16, 100, 256, 4096] {
+            let picked = (0..1 << 16).filter(|nth| random(nth * chain) < 127).count();
+            assert!((115..140).contains(&picked), "{picked} with chains of {chain}");
         }
     }
 }

@@ -1,66 +1,229 @@
-//! The lock for queues that several threads share.
+//! The lock for queues that several threads may share: a spin lock that is biased to one of them.
+//!
+//! Most queues are only ever used by one thread, though the program never says so. That thread
+//! enters with plain loads and stores: it raises its `busy` flag, and then checks that it still has
+//! the bias. Any other takes the spin lock, clears the bias, and waits for that flag to fall. Its
+//! [`heavy_fence`] makes sure that one of the two sees the other's store.
+//!
+//! A thread that has lost the bias may still be about to raise its flag, so no two share one.
 #![expect(unsafe_code, reason = "a lock hands out its contents")]
 
+use std::hint::cold_path;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::Ordering;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::sync::{AtomicBool, UnsafeCell, spin_loop, yield_now};
+use crate::sync::{
+    AtomicBool, AtomicUsize, BIAS_AFTER, UnsafeCell, has_heavy_fence, heavy_fence, light_fence,
+    spin_loop, thread_pointer, yield_now,
+};
 
-/// A lock that costs one atomic exchange. A sleeping mutex costs two, which is a third of a post.
-pub struct SpinLock<T> {
-    held: AtomicBool,
+/// How many users a lock can be biased to in its life. Later ones always take the spin lock.
+const FLAGS: usize = 8;
+const UNBIASED: usize = 0;
+
+/// Who takes a lock. It is a multiple of [`FLAGS`] other than 0.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct User(usize, PhantomData<*const ()>);
+
+impl User {
+    #[inline(always)]
+    pub fn this_thread() -> Self {
+        Self(thread_pointer(), PhantomData)
+    }
+
+    /// The holder of a lock's one exclusive handle, which keeps the bias on whichever thread it runs.
+    ///
+    /// # Safety
+    /// No two threads may use a lock under this name at once.
+    #[inline(always)]
+    pub unsafe fn owner() -> Self {
+        Self(FLAGS, PhantomData)
+    }
+}
+
+#[repr(C)]
+pub struct Lock<T> {
+    /// The favoured user plus the index of its flag. It changes only under the spin lock.
+    bias: AtomicUsize,
+    busy: [AtomicBool; FLAGS],
     value: UnsafeCell<T>,
+    spin_lock: AtomicBool,
+    history: UnsafeCell<History>,
+}
+
+/// Who has been taking the spin lock, which also guards this.
+#[derive(Default)]
+struct History {
+    last_user: usize,
+    streak: u32,
+    /// The streak that earns the bias. It grows, so that threads which take turns settle down.
+    needed: u32,
+    flag_users: [usize; FLAGS],
+}
+
+impl History {
+    /// Counts one use. Returns whether that earns the bias.
+    #[inline(always)]
+    fn count(&mut self, User(user, _): User) -> bool {
+        self.streak = if self.last_user == user { self.streak + 1 } else { 0 };
+        self.last_user = user;
+        self.streak >= self.needed
+    }
+
+    /// The index of the user's flag, if the lock can be biased to it.
+    fn grant(&mut self, User(user, _): User) -> Option<usize> {
+        self.streak = 0;
+        self.needed = (self.needed * 2).clamp(*BIAS_AFTER.start(), *BIAS_AFTER.end());
+        let index = self.flag_users.iter().position(|&other| other == user || other == 0)?;
+        self.flag_users[index] = user;
+        has_heavy_fence().then_some(index)
+    }
 }
 
 // SAFETY: only the holder reaches the value.
-unsafe impl<T: Send> Sync for SpinLock<T> {}
+unsafe impl<T: Send> Sync for Lock<T> {}
 
-#[repr(transparent)]
-pub struct SpinGuard<'a, T> {
-    lock: &'a SpinLock<T>,
-    exclusive: PhantomData<&'a mut T>,
+/// Holds a lock.
+pub struct Guard<'a, T> {
+    value: &'a UnsafeCell<T>,
+    flag: Flag<'a>,
 }
 
-impl<T> SpinLock<T> {
+/// The flag by which a lock is held. Dropping it unlocks.
+#[repr(transparent)]
+pub struct Flag<'a>(&'a AtomicBool);
+
+impl<T> Lock<T> {
+    /// The first user gets the bias at once.
     pub fn new(value: T) -> Self {
-        Self { held: AtomicBool::new(false), value: UnsafeCell::new(value) }
-    }
-
-    #[inline]
-    pub fn lock(&self) -> SpinGuard<'_, T> {
-        if self.held.swap(true, Ordering::Acquire) {
-            wait_for(&self.held);
+        // The first call can take milliseconds, which is better spent here than in a post.
+        has_heavy_fence();
+        Self {
+            bias: AtomicUsize::new(UNBIASED),
+            busy: std::array::from_fn(|_| AtomicBool::new(false)),
+            value: UnsafeCell::new(value),
+            spin_lock: AtomicBool::new(false),
+            history: UnsafeCell::new(History::default()),
         }
-        // SAFETY: the lock has just been taken.
-        unsafe { self.assume_locked() }
     }
 
-    #[inline]
-    pub fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
-        // SAFETY: the lock has just been taken.
-        (!self.held.swap(true, Ordering::Acquire)).then(|| unsafe { self.assume_locked() })
+    #[inline(always)]
+    pub fn lock(&self, user: User) -> Guard<'_, T> {
+        let flag = self.enter_fast(user).unwrap_or_else(|| self.enter_slow(user));
+        Guard { value: &self.value, flag }
     }
 
-    /// A guard, without taking the lock.
+    /// Takes the lock if that needs no waiting and no call.
+    #[inline(always)]
+    pub fn lock_fast(&self, user: User) -> Option<Guard<'_, T>> {
+        Some(Guard { value: &self.value, flag: self.enter_fast(user)? })
+    }
+
+    #[inline(always)]
+    fn enter_fast(&self, user: User) -> Option<Flag<'_>> {
+        let bias = self.bias.load(Relaxed);
+        let Some(busy) = self.busy.get(bias ^ user.0) else {
+            cold_path();
+            let flag = self.try_spin_lock()?;
+            // SAFETY: the spin lock is held.
+            let history = unsafe { &mut *self.history.get() };
+            return (self.bias.load(Relaxed) == UNBIASED && !history.count(user)).then_some(flag);
+        };
+        if busy.load(Relaxed) {
+            cold_path();
+            return None;
+        }
+        busy.store(true, Relaxed);
+        let flag = Flag(busy);
+        light_fence();
+        if self.bias.load(Acquire) != bias {
+            cold_path();
+            return None;
+        }
+        Some(flag)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn enter_slow(&self, user: User) -> Flag<'_> {
+        let spin_lock = wait_for(|| self.try_spin_lock());
+        // SAFETY: the spin lock is held.
+        let history = unsafe { &mut *self.history.get() };
+        let bias = self.take_bias(user);
+        wait_for(|| self.is_free_of(bias).then_some(()));
+        let index = match bias ^ user.0 {
+            own @ ..FLAGS => Some(own),
+            _ => history.count(user).then(|| history.grant(user)).flatten(),
+        };
+        let Some(index) = index else { return spin_lock };
+        self.busy[index].store(true, Relaxed);
+        self.bias.store(user.0 + index, Release);
+        Flag(&self.busy[index])
+    }
+
+    /// Runs `work` under the lock, and leaves the bias where it was. This is for the control path.
+    pub fn visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        let spin_lock = wait_for(|| self.try_spin_lock());
+        let bias = self.take_bias(User::this_thread());
+        wait_for(|| self.is_free_of(bias).then_some(()));
+        let mut guard = Guard { value: &self.value, flag: spin_lock };
+        let result = work(&mut guard);
+        self.bias.store(bias, Release);
+        result
+    }
+
+    /// [Visits](Self::visit) the value, unless the lock is held, perhaps by this very thread.
+    pub fn try_visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let mut guard = Guard { value: &self.value, flag: self.try_spin_lock()? };
+        let bias = self.take_bias(User::this_thread());
+        let result = self.is_free_of(bias).then(|| work(&mut guard));
+        self.bias.store(bias, Release);
+        result
+    }
+
+    #[inline(always)]
+    fn try_spin_lock(&self) -> Option<Flag<'_>> {
+        let is_ours = !self.spin_lock.load(Relaxed) && !self.spin_lock.swap(true, Acquire);
+        is_ours.then(|| Flag(&self.spin_lock))
+    }
+
+    /// Clears the bias, and returns what it was. The spin lock must be held.
+    fn take_bias(&self, user: User) -> usize {
+        let bias = self.bias.load(Relaxed);
+        if bias != UNBIASED {
+            self.bias.store(UNBIASED, Relaxed);
+            if bias ^ user.0 >= FLAGS {
+                heavy_fence();
+            }
+        }
+        bias
+    }
+
+    /// Whether the user that had `bias` is outside the lock.
+    fn is_free_of(&self, bias: usize) -> bool {
+        bias == UNBIASED || !self.busy[bias % FLAGS].load(Acquire)
+    }
+
+    /// The value of a lock that is held through the flag from [`Guard::into_flag`].
     ///
     /// # Safety
-    /// This thread must hold the lock through a guard that it has forgotten, or be the only one
-    /// that uses the value.
-    #[inline]
-    pub unsafe fn assume_locked(&self) -> SpinGuard<'_, T> {
-        SpinGuard { lock: self, exclusive: PhantomData }
+    /// The caller must have that flag, and no other reference to the value.
+    #[inline(always)]
+    #[expect(clippy::mut_from_ref, reason = "the lock is held")]
+    pub unsafe fn assume_locked(&self) -> &mut T {
+        // SAFETY: passed on to the caller.
+        unsafe { &mut *self.value.get() }
     }
 }
 
-/// Yields after a while: the holder may have been descheduled, or be in the kernel.
-#[cold]
-fn wait_for(held: &AtomicBool) {
+/// Spins, and yields after a while: the holder may have been descheduled, or be in the kernel.
+fn wait_for<R>(mut attempt: impl FnMut() -> Option<R>) -> R {
     const SPINS: usize = 64;
     loop {
         for _ in 0..SPINS {
-            if !held.load(Ordering::Relaxed) && !held.swap(true, Ordering::Acquire) {
-                return;
+            if let Some(result) = attempt() {
+                return result;
             }
             spin_loop();
         }
@@ -68,27 +231,35 @@ fn wait_for(held: &AtomicBool) {
     }
 }
 
-impl<T> Deref for SpinGuard<'_, T> {
+impl<'a, T> Guard<'a, T> {
+    /// Keeps the lock held in one word, which can be passed in a register or stored between calls.
+    #[inline(always)]
+    pub fn into_flag(self) -> Flag<'a> {
+        self.flag
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
     type Target = T;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &T {
         // SAFETY: the guard stands for the lock.
-        unsafe { &*self.lock.value.get() }
+        unsafe { &*self.value.get() }
     }
 }
 
-impl<T> DerefMut for SpinGuard<'_, T> {
-    #[inline]
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: the guard stands for the lock.
-        unsafe { &mut *self.lock.value.get() }
+        unsafe { &mut *self.value.get() }
     }
 }
 
-impl<T> Drop for SpinGuard<'_, T> {
-    #[inline]
+impl Drop for Flag<'_> {
+    #[inline(always)]
     fn drop(&mut self) {
-        self.lock.held.store(false, Ordering::Release);
+        self.0.store(false, Release);
     }
 }

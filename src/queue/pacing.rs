@@ -73,7 +73,7 @@ impl Pacing {
     }
 
     /// Where the kernel says how many of 65,536 doorbells should look at the FIFO first.
-    pub fn odds(&self) -> *const u32 {
+    pub fn do_pacing(&self) -> *const u32 {
         self.data.at(DO_PACING)
     }
 

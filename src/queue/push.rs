@@ -6,9 +6,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 use super::barrier;
 use super::doorbell::{Doorbell, DoorbellPage};
-use crate::abi::hardware::{
-    DoorbellType, STATIC_SLOTS, Slot, WqeHeader, doorbell_push_page, wqe_flag,
-};
+use crate::abi::hardware::{DoorbellType, STATIC_SLOTS, Slot, doorbell_push_page};
 use crate::kernel::pages::Page;
 
 const BUFFER_BYTES: usize = 256;
@@ -30,7 +28,7 @@ impl PushPage {
         let take_lowest = |taken: u16| Some(taken | taken.checked_add(1)?);
         let before = self.taken.fetch_update(Ordering::Acquire, Ordering::Relaxed, take_lowest);
         let index = before.ok()?.trailing_ones() as usize;
-        let doorbell = Doorbell::new(doorbells.clone(), qp_id).at((index + 1) * size_of::<u64>());
+        let doorbell = Doorbell::new(doorbells.clone()).at((index + 1) * size_of::<u64>());
         Some(Pusher {
             page: self.clone(),
             index,
@@ -52,20 +50,13 @@ pub struct Pusher {
 }
 
 impl Pusher {
-    /// The size in slots of the WQE with this control word, if it may be pushed.
-    #[inline]
-    pub fn takes(control: u32) -> Option<u32> {
-        let (flags, slots) = WqeHeader::flags_and_slots(control);
-        (flags & wqe_flag::INLINE != 0 && slots <= STATIC_SLOTS).then_some(slots)
-    }
-
     /// Pushes the WQE that lies between two producer indices. This stands in for its doorbell.
     ///
     /// The WQE comes in two parts, of which the second is empty unless it crosses the ring's end.
     #[inline]
-    pub fn push(&mut self, start: u32, wqe: [&[Slot]; 2], end: u32) {
+    pub fn push(&mut self, start: u32, wqe: [&[Slot]; 2], end: u32, serial: u32) {
         assert!(wqe[0].len() + wqe[1].len() <= STATIC_SLOTS as usize);
-        self.doorbell.ring(self.start_key | u64::from(start));
+        self.doorbell.ring(self.start_key | u64::from(start), serial);
         barrier::flush_write_combining();
         let mut to = std::ptr::with_exposed_provenance_mut::<u64>(self.buffer);
         for part in wqe {
@@ -79,7 +70,7 @@ impl Pusher {
             }
         }
         barrier::flush_write_combining();
-        self.doorbell.ring(self.end_key | u64::from(end));
+        self.doorbell.ring(self.end_key | u64::from(end), !serial);
     }
 }
 

@@ -1,27 +1,35 @@
-//! The poster's end of a receive queue.
+//! The poster's end of a receive queue, a QP's own or a shared one.
+//!
+//! A post stages one receive or more, and then commits them.
 #![expect(unsafe_code, reason = "writes into rings")]
 
+use std::hint::cold_path;
 use std::sync::Arc;
 
+use zerocopy::transmute;
+
 use super::barrier;
+use super::control::{QpControl, Stopped};
 use super::doorbell::Doorbell;
-use super::owner::Owner;
-use super::shadow::{Held, Producer, Record};
+use super::shadow::{Held, Producer};
 use super::size::RecvSize;
-use crate::abi::hardware::{DOORBELL_EPOCH, Slot, wqe_flag};
-use crate::abi::outcome::Opcode;
+use crate::abi::hardware::{
+    DOORBELL_EPOCH, DoorbellType, HEADER_SLOTS, MAX_SGES, RecvWqe, SLOT_BYTES, Slot,
+    doorbell_toggle, wqe_type,
+};
 use crate::error::{Error, Refused, Result};
-use crate::wqe::payload::{Fault, Sge, check_sge_count, write_receive};
+use crate::kernel::pages::TogglePage;
+use crate::wqe::payload::{Fault, Payload, PayloadLimits, Sge};
 
-const VERB: &str = "post_recv";
-
-/// A ring of receive WQEs, each in an entry of the same size. An SRQ has one too.
+/// A ring of receive WQEs, each in an entry of the same size.
+#[repr(C)]
 pub struct EntryRing {
-    ring: *mut Slot,
-    entry_slots: u32,
-    entries: u32,
-    sges: u32,
     index: u32,
+    entries: u32,
+    entry_bytes: u32,
+    limits: PayloadLimits,
+    ring: *mut Slot,
+    /// The doorbell's value, less the index.
     key_and_epoch: u64,
     doorbell: Doorbell,
 }
@@ -33,148 +41,130 @@ impl EntryRing {
     /// # Safety
     /// The ring must have `size.bytes` zeroed bytes, outlive this, and have no other poster.
     pub unsafe fn new(ring: *mut Slot, size: RecvSize, key: u64, doorbell: Doorbell) -> Self {
-        let RecvSize { entry_slots, entries, sges, .. } = size;
-        Self { ring, entry_slots, entries, sges, index: 0, key_and_epoch: key, doorbell }
+        let (entries, entry_bytes) = (size.entries, size.entry_slots * SLOT_BYTES);
+        let limits = PayloadLimits { sges: size.sges, inline_bytes: 0 };
+        Self { index: 0, entries, entry_bytes, limits, ring, key_and_epoch: key, doorbell }
     }
 
-    #[inline(always)]
-    pub fn check(&self, list: &[Sge]) -> Result<(), Fault> {
-        check_sge_count(list.len(), self.sges)
-    }
-
+    /// Writes a receive whose CQE will carry `tag`, and moves the index on unless it is refused.
+    ///
     /// # Safety
-    /// The list must have passed [`check`](Self::check), and the next entry be free.
+    /// The next entry must be free, and the list readable.
     #[inline(always)]
-    pub unsafe fn write(&mut self, tag: u32, list: &[Sge]) {
+    unsafe fn write(&mut self, tag: u32, list: impl Payload) -> Result<(), Fault> {
         let index = self.index;
-        // SAFETY: the index is inside the ring, and a checked list fits an entry.
-        unsafe { write_receive(self.ring.add((index * self.entry_slots) as usize), tag, list) };
+        // SAFETY: the index is inside the ring, and an entry holds what the limits allow.
+        unsafe {
+            let wqe = self.ring.byte_add((index * self.entry_bytes) as usize);
+            let sges = wqe.add(HEADER_SLOTS as usize);
+            let mut count = list.write(sges, &self.limits)?.slots;
+            if count == 0 {
+                // The NIC needs one SGE, even if it is empty.
+                Sge::default().write(sges);
+                count = 1;
+            }
+            let (wqe_type, wqe_size) = (wqe_type::RECEIVE, (HEADER_SLOTS + count) as u16);
+            wqe.write(transmute!(RecvWqe { wqe_type, wqe_size, tag, ..Default::default() }));
+        }
         self.index = index + 1;
-        if self.index == self.entries {
-            std::hint::cold_path();
+        if index + 1 == self.entries {
+            cold_path();
             self.index = 0;
             self.key_and_epoch ^= DOORBELL_EPOCH;
-        }
-    }
-
-    #[inline(always)]
-    pub fn announce(&mut self) {
-        let doorbell = self.prepare_doorbell();
-        self.doorbell.ring(doorbell);
-    }
-
-    /// The same, unless that takes a call. Returns whether it did.
-    #[inline(always)]
-    pub fn announce_routinely(&mut self) -> bool {
-        let doorbell = self.prepare_doorbell();
-        self.doorbell.ring_routinely(doorbell)
-    }
-
-    #[inline(always)]
-    fn prepare_doorbell(&self) -> u64 {
-        let doorbell = self.key_and_epoch | u64::from(self.index);
-        barrier::wqes_before_doorbell();
-        doorbell
-    }
-
-    pub fn max_sges(&self) -> u32 {
-        self.sges
-    }
-
-    pub fn doorbell(&mut self) -> &mut Doorbell {
-        &mut self.doorbell
-    }
-}
-
-pub struct RecvRing<T> {
-    ring: EntryRing,
-    shadow: Producer<T>,
-    owner: Arc<dyn Owner>,
-}
-
-impl<T: Held> RecvRing<T> {
-    /// # Safety
-    /// The owner must keep the ring mapped, and the shadow queue be shallower than the ring.
-    pub unsafe fn new(owner: Arc<dyn Owner>, ring: EntryRing, shadow: Producer<T>) -> Self {
-        Self { ring, shadow, owner }
-    }
-
-    pub fn max_sges(&self) -> u32 {
-        self.ring.max_sges()
-    }
-
-    /// How many more requests fit.
-    pub fn room(&self) -> u32 {
-        self.shadow.room()
-    }
-
-    /// Writes one receive to the ring. The device learns of it at the next [`commit`](Self::commit).
-    ///
-    /// # Safety
-    /// Memory in the list must be the device's to write until the request retires.
-    #[inline(always)]
-    pub unsafe fn stage(&mut self, id: u64, list: &[Sge], held: T) -> Result<(), Refused<T>> {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            self.stage_routinely(id, list, held)
-                .or_else(|held| self.stage_carefully(id, list, held))
-        }
-    }
-
-    /// As [`stage`](Self::stage), but it calls nothing, and leaves all that is unusual to that.
-    ///
-    /// # Safety
-    /// As for [`stage`](Self::stage).
-    #[inline(always)]
-    pub unsafe fn stage_routinely(&mut self, id: u64, list: &[Sge], held: T) -> Result<(), T> {
-        if self.ring.check(list).is_err() || !self.shadow.has_credit() {
-            std::hint::cold_path();
-            return Err(held);
-        }
-        // SAFETY: the list is checked, and there is credit.
-        unsafe {
-            self.shadow.push(
-                Record {
-                    id,
-                    opcode: Opcode::Receive,
-                    flags: wqe_flag::SIGNAL,
-                    ..Record::default()
-                },
-                held,
-            );
-            self.ring.write(self.ring.index, list);
         }
         Ok(())
     }
 
-    #[cold]
-    #[inline(never)]
-    unsafe fn stage_carefully(&mut self, id: u64, list: &[Sge], held: T) -> Result<(), Refused<T>> {
-        let admitted =
-            if self.shadow.window() > 0 { Ok(()) } else { self.owner.open_for_receives() };
-        if let Err(error) = admitted.and(self.ring.check(list).map_err(|fault| fault.in_verb(VERB)))
-        {
-            return Err(Refused::new(error, held));
-        }
-        self.shadow.set_window(u32::MAX);
-        let full = Error::QueueFull { verb: VERB, depth: self.shadow.depth() };
+    /// Why a receive was refused. A list that is wrong comes first, or the program would wait for
+    /// room in vain.
+    ///
+    /// # Safety
+    /// The list must be readable.
+    unsafe fn explain(&self, verb: &'static str, depth: u32, list: impl Payload) -> Error {
+        // SAFETY: any list that the limits allow fits the array.
+        let written = unsafe { list.write([Slot::default(); MAX_SGES].as_mut_ptr(), &self.limits) };
+        written.err().unwrap_or(Fault::NoRoom).into_error(verb, depth)
+    }
+
+    #[inline(always)]
+    fn doorbell_value(&self) -> u64 {
+        self.key_and_epoch | u64::from(self.index)
+    }
+}
+
+/// What a QP's receive queue and an SRQ have in common.
+pub trait PostRecv<T> {
+    /// Stages a receive, unless the queue is full or not yet open. It calls nothing.
+    ///
+    /// # Safety
+    /// The list must be readable, and its memory the device's to write until the receive completes.
+    unsafe fn stage_fast(
+        &mut self,
+        wr_id: u64,
+        list: impl Payload,
+        held: T,
+    ) -> Result<(), (Fault, T)>;
+
+    /// Stages a receive in any state of the queue, or says why not.
+    ///
+    /// # Safety
+    /// As for [`stage_fast`](Self::stage_fast).
+    unsafe fn stage_slow(
+        &mut self,
+        wr_id: u64,
+        list: impl Payload,
+        held: T,
+    ) -> Result<(), Refused<T>>;
+
+    /// Commits by a plain doorbell store. If it returns false, [`commit`](Self::commit) must follow.
+    fn commit_fast(&mut self) -> bool;
+
+    /// Commits by whatever the doorbell needs.
+    fn commit_slow(&mut self);
+
+    /// Writes one receive to the ring. The device learns of it at the next [`commit`](Self::commit).
+    ///
+    /// # Safety
+    /// As for [`stage_fast`](Self::stage_fast).
+    #[inline(always)]
+    unsafe fn stage(&mut self, wr_id: u64, list: impl Payload, held: T) -> Result<(), Refused<T>> {
         // SAFETY: passed on to the caller.
-        unsafe { self.stage_routinely(id, list, held) }.map_err(|held| Refused::new(full, held))
+        unsafe {
+            self.stage_fast(wr_id, list, held)
+                .or_else(|(_, held)| self.stage_slow(wr_id, list, held))
+        }
     }
 
     /// Hands the staged receives to the device, with one doorbell.
     #[inline(always)]
-    pub fn commit(&mut self) {
-        // The poller must know of a request before its CQE can come.
-        self.shadow.publish();
-        self.ring.announce();
+    fn commit(&mut self) {
+        if !self.commit_fast() {
+            self.commit_slow();
+        }
+    }
+}
+
+/// A QP's own receive queue. A receive's tag is its index in the ring.
+#[repr(C)]
+pub struct RecvRing<T> {
+    shadow: Producer<u64, T>,
+    ring: EntryRing,
+    qp: Arc<dyn QpControl>,
+}
+
+// SAFETY: a shared reference reaches only the positions.
+unsafe impl<T: Send> Sync for RecvRing<T> {}
+
+impl<T: Held> RecvRing<T> {
+    /// # Safety
+    /// The QP must keep the ring mapped, and the shadow queue be shallower than the ring.
+    pub unsafe fn new(qp: Arc<dyn QpControl>, ring: EntryRing, shadow: Producer<u64, T>) -> Self {
+        Self { ring, shadow, qp }
     }
 
-    /// As [`commit`](Self::commit), but it calls nothing. If it returns false, that must follow.
-    #[inline(always)]
-    pub fn commit_routinely(&mut self) -> bool {
-        self.shadow.publish();
-        self.ring.announce_routinely()
+    /// How many more receives fit.
+    pub fn room(&self) -> u32 {
+        self.shadow.room()
     }
 
     /// Goes back to the ring's start, once the kernel has reset the QP. The epoch carries on.
@@ -182,5 +172,190 @@ impl<T: Held> RecvRing<T> {
         self.shadow.publish();
         self.shadow.set_window(0);
         self.ring.index = 0;
+    }
+}
+
+impl<T: Held> PostRecv<T> for RecvRing<T> {
+    #[inline(always)]
+    unsafe fn stage_fast(
+        &mut self,
+        wr_id: u64,
+        list: impl Payload,
+        held: T,
+    ) -> Result<(), (Fault, T)> {
+        let position = self.shadow.position();
+        if !self.shadow.has_credit() {
+            return Err((Fault::NoRoom, held));
+        }
+        // SAFETY: there is credit, so the entries of the shadow queue and the ring are free.
+        unsafe {
+            self.shadow.next_record().write(wr_id);
+            if let Err(fault) = self.ring.write(self.ring.index, list) {
+                return Err((fault, held));
+            }
+            self.shadow.push(position, held);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn stage_slow(
+        &mut self,
+        wr_id: u64,
+        list: impl Payload,
+        held: T,
+    ) -> Result<(), Refused<T>> {
+        if self.shadow.window() == 0 {
+            if let Err(error) = self.qp.open_for_receives() {
+                return Err(Refused::new(error, held));
+            }
+            self.shadow.set_window(u32::MAX);
+        }
+        // SAFETY: passed on to the caller.
+        unsafe {
+            self.stage_fast(wr_id, list, held).map_err(|(_, held)| {
+                Refused::new(self.ring.explain("post_recv", self.shadow.depth(), list), held)
+            })
+        }
+    }
+
+    #[inline(always)]
+    fn commit_fast(&mut self) -> bool {
+        let (doorbell, position) = (self.ring.doorbell_value(), self.shadow.position());
+        // The poller must know of a request before its CQE can come.
+        let diverted = self.shadow.publish();
+        self.ring.doorbell.ring_fast(doorbell, position, diverted)
+    }
+
+    #[inline(never)]
+    fn commit_slow(&mut self) {
+        let (doorbell, diverted) = (self.ring.doorbell_value(), self.shadow.publish());
+        barrier::wqes_before_doorbell();
+        if diverted == 0 || !self.qp.take_doorbell(doorbell) {
+            self.ring.doorbell.ring(doorbell, self.shadow.position());
+        }
+    }
+}
+
+/// Where an SRQ keeps a `wr_id`. Its index is the tag of the WQE and the CQE.
+#[derive(Default)]
+struct SharedEntry<T> {
+    wr_id: u64,
+    held: T,
+    /// The next tag in the free list, or [`POSTED`].
+    next_free: u32,
+}
+
+const POSTED: u32 = u32::MAX;
+
+/// A shared receive queue. Its receives complete in any order, so its shadow is a free list.
+#[repr(C)]
+pub struct SharedRecvRing<T> {
+    /// More than the depth, so that the free list is never empty.
+    shadow: Box<[SharedEntry<T>]>,
+    first_free: u32,
+    last_free: u32,
+    posted: u32,
+    /// What `posted` will be when the SRQ is full.
+    full_at: u32,
+    ring: EntryRing,
+    depth: u32,
+    srq_id: u32,
+    toggle_page: Option<TogglePage>,
+}
+
+impl<T: Held> SharedRecvRing<T> {
+    pub fn new(ring: EntryRing, depth: u32, srq_id: u32, toggle_page: Option<TogglePage>) -> Self {
+        assert!(depth < ring.entries);
+        let entry = |next| SharedEntry { next_free: next % ring.entries, ..Default::default() };
+        let (shadow, last_free) = ((1..=ring.entries).map(entry).collect(), ring.entries - 1);
+        let (first_free, posted, full_at) = (0, 0, depth);
+        Self { shadow, first_free, last_free, posted, full_at, ring, depth, srq_id, toggle_page }
+    }
+
+    /// How many more receives fit.
+    pub fn room(&self) -> u32 {
+        self.full_at.wrapping_sub(self.posted)
+    }
+
+    /// Retires the receive with this tag, if there is one, and returns its `wr_id` and buffer.
+    #[inline(always)]
+    pub fn retire(&mut self, tag: u32) -> Option<(u64, T)> {
+        let entry = self.shadow.get_mut(tag as usize).filter(|entry| entry.next_free == POSTED)?;
+        entry.next_free = 0;
+        let request = (entry.wr_id, std::mem::take(&mut entry.held));
+        // SAFETY: the free list has only tags of the shadow.
+        unsafe { self.shadow.get_unchecked_mut(self.last_free as usize).next_free = tag };
+        (self.last_free, self.full_at) = (tag, self.full_at.wrapping_add(1));
+        Some(request)
+    }
+
+    /// Retires every receive of an SRQ that the kernel has destroyed.
+    pub fn drain(&mut self, _: Stopped<()>) -> Vec<(u64, T)> {
+        (0..self.shadow.len() as u32).filter_map(|tag| self.retire(tag)).collect()
+    }
+
+    /// Asks for one event when fewer than `limit` receives are left. 0 asks for none.
+    pub fn arm(&mut self, limit: u32) {
+        let toggle = doorbell_toggle(self.toggle_page.as_ref().map_or(0, TogglePage::toggle));
+        let key = DoorbellType::SharedReceiveArm.key(self.srq_id);
+        self.ring.doorbell.ring(key | toggle | u64::from(limit), self.posted);
+    }
+}
+
+impl<T: Held> PostRecv<T> for SharedRecvRing<T> {
+    #[inline(always)]
+    unsafe fn stage_fast(
+        &mut self,
+        wr_id: u64,
+        list: impl Payload,
+        held: T,
+    ) -> Result<(), (Fault, T)> {
+        let (tag, posted) = (self.first_free, self.posted);
+        if posted == self.full_at {
+            cold_path();
+            return Err((Fault::NoRoom, held));
+        }
+        // SAFETY: the free list has only tags of the shadow. The device takes the ring's entries in
+        // order, each before it frees a tag, so a free tag means a free entry.
+        unsafe {
+            let entry = self.shadow.get_unchecked_mut(tag as usize);
+            entry.wr_id = wr_id;
+            if let Err(fault) = self.ring.write(tag, list) {
+                return Err((fault, held));
+            }
+            // A free entry holds nothing, so there is nothing to drop.
+            std::mem::forget(std::mem::replace(&mut entry.held, held));
+            self.first_free = std::mem::replace(&mut entry.next_free, POSTED);
+        }
+        self.posted = posted.wrapping_add(1);
+        Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn stage_slow(
+        &mut self,
+        wr_id: u64,
+        list: impl Payload,
+        held: T,
+    ) -> Result<(), Refused<T>> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            self.stage_fast(wr_id, list, held).map_err(|(_, held)| {
+                Refused::new(self.ring.explain("post_srq_recv", self.depth, list), held)
+            })
+        }
+    }
+
+    #[inline(always)]
+    fn commit_fast(&mut self) -> bool {
+        self.ring.doorbell.ring_fast(self.ring.doorbell_value(), self.posted, 0)
+    }
+
+    fn commit_slow(&mut self) {
+        barrier::wqes_before_doorbell();
+        self.ring.doorbell.ring(self.ring.doorbell_value(), self.posted);
     }
 }

@@ -1,18 +1,17 @@
-//! The shadow queue: what the library remembers of each request until it retires.
+//! The shadow queue: where each request's `wr_id` and buffer are kept until it completes.
 //!
 //! The device never sees it, and its positions are its own: they count requests, run free, and
-//! survive a reset. Send and receive queues retire in order, so their free list is simply the
+//! survive a reset. Send and receive queues complete in order, so their free list is simply the
 //! positions outside `retired..posted`. One poster and one poller share it without a lock.
 #![expect(unsafe_code, reason = "a single-producer, single-consumer ring")]
 
-use std::mem::offset_of;
+use std::hint::cold_path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::abi::outcome::Opcode;
-use crate::sync::{AtomicU32, UnsafeCell};
+use crate::sync::{AtomicU32, UnsafeCell, light_fence};
 
-/// What a request keeps alive until it retires. The default is nothing.
+/// What a request keeps alive until it completes. The default is nothing.
 pub trait Held: Default + Send + 'static {
     fn is_nothing(&self) -> bool;
 }
@@ -31,86 +30,86 @@ impl<T: Send + 'static> Held for Option<T> {
     }
 }
 
-#[derive(Clone, Copy)]
+/// What is kept of a send work request. Of a receive, the `wr_id` alone is kept.
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Record {
-    pub id: u64,
-    pub length: u32,
-    /// Where its WQE starts, as the doorbell counts.
-    pub start: u16,
-    pub opcode: Opcode,
+pub struct SendRecord {
+    pub wr_id: u64,
+    pub byte_len: u32,
+    pub wqe_type: u8,
     /// The WQE's flags, as the caller asked for them.
     pub flags: u8,
-}
-
-impl Default for Record {
-    fn default() -> Self {
-        Self { id: 0, length: 0, start: 0, opcode: Opcode::Send, flags: 0 }
-    }
-}
-
-// What `words` relies on.
-const _: () = assert!(
-    size_of::<Record>() == 16
-        && offset_of!(Record, length) == 8
-        && offset_of!(Record, start) == 12
-        && offset_of!(Record, opcode) == 14
-        && offset_of!(Record, flags) == 15
-);
-
-impl Record {
-    /// The same bytes, for two stores in place of five.
-    #[inline(always)]
-    fn words(self) -> [u64; 2] {
-        let kind = u64::from(u16::from_le_bytes([self.opcode as u8, self.flags]));
-        [self.id, u64::from(self.length) | u64::from(self.start) << 32 | kind << 48]
-    }
+    /// Where its WQE starts, as the doorbell counts.
+    pub start: u16,
 }
 
 #[derive(Default)]
-struct Entry<T> {
-    record: UnsafeCell<Record>,
+struct Entry<R, T> {
+    record: UnsafeCell<R>,
     held: UnsafeCell<T>,
 }
 
 /// Poster and poller each write a cache line of their own.
 #[derive(Default)]
 #[repr(align(64))]
-struct Position(AtomicU32);
+struct CacheLine<T>(T);
 
-pub struct Shadow<T> {
-    posted: Position,
-    retired: Position,
-    entries: Box<[Entry<T>]>,
+#[derive(Default)]
+struct Posted {
+    position: AtomicU32,
+    /// All ones while the queue's doorbells go to its QP, and else 0.
+    diverted: AtomicU32,
+}
+
+/// A shadow queue with a record `R` and a `T` for each request.
+pub struct Shadow<R, T> {
+    posted: CacheLine<Posted>,
+    retired: CacheLine<AtomicU32>,
+    entries: Box<[Entry<R, T>]>,
 }
 
 // SAFETY: the two positions give each entry to the producer or the consumer, never to both.
-unsafe impl<T: Send> Sync for Shadow<T> {}
+unsafe impl<R: Send, T: Send> Sync for Shadow<R, T> {}
+
+impl<R, T> Shadow<R, T> {
+    /// Sends the queue's doorbells to its QP, or no longer. After diverting them and a
+    /// [`heavy_fence`](crate::sync::heavy_fence), a post is either visible or diverted.
+    pub fn divert(&self, diverted: bool) {
+        self.posted.0.diverted.store(if diverted { u32::MAX } else { 0 }, Release);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.retired.0.load(Acquire) == self.posted.0.position.load(Acquire)
+    }
+}
 
 /// A handle that reaches an entry without going through the `Arc`.
-struct View<T> {
-    entries: *const Entry<T>,
+struct View<R, T> {
+    entries: *const Entry<R, T>,
     mask: u32,
-    shadow: Arc<Shadow<T>>,
+    shadow: Arc<Shadow<R, T>>,
 }
 
 // SAFETY: `entries` points into `shadow`.
-unsafe impl<T: Send> Send for View<T> {}
+unsafe impl<R: Send, T: Send> Send for View<R, T> {}
 
-impl<T> View<T> {
-    fn new(shadow: Arc<Shadow<T>>) -> Self {
+impl<R, T> View<R, T> {
+    fn new(shadow: Arc<Shadow<R, T>>) -> Self {
         Self { entries: shadow.entries.as_ptr(), mask: shadow.entries.len() as u32 - 1, shadow }
     }
 
     #[inline(always)]
-    fn entry(&self, position: u32) -> &Entry<T> {
+    fn entry(&self, position: u32) -> &Entry<R, T> {
         // SAFETY: the length is a power of two, so the mask keeps the index inside.
         unsafe { &*self.entries.add((position & self.mask) as usize) }
     }
 }
 
 /// A shadow queue for `depth` requests, and its two ends.
-pub fn shadow<T: Held>(depth: u32) -> (Arc<Shadow<T>>, Producer<T>, Consumer<T>) {
+#[expect(clippy::type_complexity, reason = "three plain parts")]
+pub fn shadow<R: Default, T: Held>(
+    depth: u32,
+) -> (Arc<Shadow<R, T>>, Producer<R, T>, Consumer<R, T>) {
     let entries = (0..depth.next_power_of_two()).map(|_| Entry::default()).collect();
     let shadow = Arc::new(Shadow { posted: <_>::default(), retired: <_>::default(), entries });
     let producer = Producer { view: View::new(shadow.clone()), next: 0, stop: 0, window: 0, depth };
@@ -118,16 +117,17 @@ pub fn shadow<T: Held>(depth: u32) -> (Arc<Shadow<T>>, Producer<T>, Consumer<T>)
     (shadow, producer, consumer)
 }
 
-pub struct Producer<T> {
-    view: View<T>,
+/// The poster's end.
+pub struct Producer<R, T> {
+    view: View<R, T>,
     next: u32,
-    /// The positions from `next` up to here are known to be free.
+    /// The positions from `next` up to here are known to be free. That many are its credit.
     stop: u32,
     window: u32,
     depth: u32,
 }
 
-impl<T: Held> Producer<T> {
+impl<R: Copy, T: Held> Producer<R, T> {
     #[inline]
     pub fn position(&self) -> u32 {
         self.next
@@ -139,14 +139,14 @@ impl<T: Held> Producer<T> {
 
     /// The position up to which the consumer has been told.
     pub fn published(&self) -> u32 {
-        self.view.shadow.posted.0.load(Ordering::Relaxed)
+        self.view.shadow.posted.0.position.load(Relaxed)
     }
 
     /// Whether a push may follow. It looks at the consumer only when its credit has run out.
     #[inline(always)]
     pub fn has_credit(&mut self) -> bool {
         if self.next == self.stop {
-            std::hint::cold_path();
+            cold_path();
             let retired = self.retired();
             if self.next.wrapping_sub(retired) >= self.window {
                 return false;
@@ -156,10 +156,10 @@ impl<T: Held> Producer<T> {
         true
     }
 
-    #[inline(always)]
+    #[inline]
     fn retired(&self) -> u32 {
         // Acquire: the consumer has finished with the entries that it has retired.
-        self.view.shadow.retired.0.load(Ordering::Acquire)
+        self.view.shadow.retired.0.load(Acquire)
     }
 
     pub fn window(&self) -> u32 {
@@ -181,30 +181,37 @@ impl<T: Held> Producer<T> {
         self.stop = self.next.wrapping_add(count.min(self.room()));
     }
 
-    /// # Safety
-    /// There must be credit.
+    /// Where to write the record for the next push. It may be written while there is credit.
     #[inline(always)]
-    pub unsafe fn push(&mut self, record: Record, held: T) {
-        debug_assert!(self.next != self.stop);
-        let entry = self.view.entry(self.next);
-        // SAFETY: credit makes the entry ours. What it held has been taken, so nothing leaks.
-        unsafe {
-            entry.record.get().cast::<[u64; 2]>().write(record.words());
-            if !held.is_nothing() {
-                entry.held.get().write(held);
-            }
-        }
-        self.next = self.next.wrapping_add(1);
+    pub fn next_record(&mut self) -> *mut R {
+        self.view.entry(self.next).record.get()
     }
 
-    /// Lets the consumer see every push so far.
+    /// Enters the request at `position`, which is passed in so that it can stay in a register.
+    ///
+    /// # Safety
+    /// There must be credit, and the position must be the [current one](Self::position).
     #[inline(always)]
-    pub fn publish(&mut self) {
-        self.view.shadow.posted.0.store(self.next, Ordering::Release);
+    pub unsafe fn push(&mut self, position: u32, held: T) {
+        debug_assert!(position == self.next && position != self.stop);
+        if !held.is_nothing() {
+            // SAFETY: credit makes the entry ours. What it held has been taken, so nothing leaks.
+            unsafe { self.view.entry(position).held.get().write(held) };
+        }
+        self.next = position.wrapping_add(1);
+    }
+
+    /// Lets the consumer see every push so far. Returns all ones if the doorbell is diverted.
+    #[inline(always)]
+    pub fn publish(&mut self) -> u32 {
+        let posted = &self.view.shadow.posted.0;
+        posted.position.store(self.next, Release);
+        light_fence();
+        posted.diverted.load(Acquire)
     }
 
     /// What was last pushed at `position`.
-    pub fn record(&self, position: u32) -> Record {
+    pub fn record(&self, position: u32) -> R {
         // SAFETY: only the producer writes records.
         unsafe { self.view.entry(position).record.get().read() }
     }
@@ -219,60 +226,70 @@ impl<T: Held> Producer<T> {
     }
 }
 
-pub struct Consumer<T> {
-    view: View<T>,
+/// The poller's end.
+pub struct Consumer<R, T> {
+    view: View<R, T>,
     next: u32,
     /// The producer's position when it was last looked at.
     seen: u32,
 }
 
-impl<T: Held> Consumer<T> {
-    /// Whether that many requests are outstanding.
-    #[inline(always)]
-    pub fn has(&mut self, count: u32) -> bool {
-        if count > self.seen.wrapping_sub(self.next) {
-            std::hint::cold_path();
-            return count <= self.outstanding();
-        }
-        true
+impl<R: Copy, T: Held> Consumer<R, T> {
+    /// The position of the oldest outstanding request.
+    #[inline]
+    pub fn position(&self) -> u32 {
+        self.next
     }
 
+    /// The position after the newest outstanding request.
     #[inline(always)]
-    pub fn outstanding(&mut self) -> u32 {
+    pub fn end(&mut self) -> u32 {
         // Acquire: the entries were written before they were published.
-        self.seen = self.view.shadow.posted.0.load(Ordering::Acquire);
-        self.seen.wrapping_sub(self.next)
+        self.seen = self.view.shadow.posted.0.position.load(Acquire);
+        self.seen
     }
 
-    /// The request that has `age` older ones before it.
-    ///
-    /// # Safety
-    /// It must be outstanding.
+    /// Whether the request at `position` is outstanding.
     #[inline(always)]
-    pub unsafe fn peek(&self, age: u32) -> (&Record, &T) {
-        let entry = self.view.entry(self.next.wrapping_add(age));
-        // SAFETY: the producer leaves an outstanding entry alone.
-        unsafe { (&*entry.record.get(), &*entry.held.get()) }
+    pub fn has(&mut self, position: u32) -> bool {
+        let age = position.wrapping_sub(self.next);
+        age < self.seen.wrapping_sub(self.next) || {
+            cold_path();
+            age < self.end().wrapping_sub(self.next)
+        }
     }
 
-    /// Retires the request that has `age` older ones before it, and those too.
-    ///
-    /// # Safety
-    /// It must be outstanding. Whatever the older ones hold is leaked.
-    #[inline(always)]
-    pub unsafe fn retire(&mut self, age: u32) -> (Record, T) {
-        let position = self.next.wrapping_add(age);
-        let entry = self.view.entry(position);
+    /// The record of the request at `position`, if that is outstanding.
+    pub fn get(&mut self, position: u32) -> Option<R> {
         // SAFETY: the producer leaves an outstanding entry alone.
-        let request = unsafe { (*entry.record.get(), std::mem::take(&mut *entry.held.get())) };
-        self.next = position.wrapping_add(1);
-        self.view.shadow.retired.0.store(self.next, Ordering::Release);
-        request
+        self.has(position).then(|| unsafe { *self.view.entry(position).record.get() })
+    }
+
+    /// Retires requests up to the first that is `wanted` or holds something, or else up to and with
+    /// the one at `last`, and returns the final one. It does nothing unless `last` is outstanding.
+    #[inline(always)]
+    pub fn retire(&mut self, last: u32, wanted: impl Fn(&R) -> bool) -> Option<(R, T)> {
+        let mut position = self.next;
+        if !self.has(last) {
+            return None;
+        }
+        loop {
+            let entry = self.view.entry(position);
+            // SAFETY: the producer leaves an outstanding entry alone.
+            let (record, held) = unsafe { (&*entry.record.get(), &mut *entry.held.get()) };
+            if position == last || wanted(record) || !held.is_nothing() {
+                let request = (*record, std::mem::take(held));
+                self.next = position.wrapping_add(1);
+                self.view.shadow.retired.0.store(self.next, Release);
+                return Some(request);
+            }
+            position = position.wrapping_add(1);
+        }
     }
 
     /// Retires the oldest request, if there is one.
-    pub fn pop(&mut self) -> Option<(Record, T)> {
-        // SAFETY: it is outstanding.
-        self.has(1).then(|| unsafe { self.retire(0) })
+    #[inline(always)]
+    pub fn pop(&mut self) -> Option<(R, T)> {
+        self.retire(self.next, |_| true)
     }
 }

@@ -8,15 +8,16 @@ use parking_lot::Mutex;
 
 use super::context::Context;
 use crate::abi::hardware::Cqe;
-use crate::abi::uverbs::CreateCq;
-use crate::cq::link::Handle;
-use crate::cq::mailbox::Mailbox;
-use crate::cq::poller::{Backing, Poller};
-use crate::cq::ring::CqRing;
+use crate::abi::uverbs::{CreateCq, event};
+use crate::cq::commands::{Commands, flag};
+use crate::cq::memory::CqMemory;
+use crate::cq::poller::{Poller, Shared};
+use crate::cq::work_queue::QpHandle;
 use crate::driver::NewQueue;
 use crate::error::{Error, Result, within};
 use crate::kernel::object::Object;
-use crate::queue::doorbell::Doorbell;
+use crate::queue::doorbell::{Doorbell, DoorbellPage};
+use crate::queue::lock::Lock;
 use crate::queue::memory::{Allocator, Pages, ensure_heap_room};
 use crate::queue::shadow::Held;
 
@@ -31,25 +32,25 @@ pub struct CqRequirements<'a> {
     pub allocator: Option<&'a dyn Allocator>,
 }
 
-pub struct Cq<T> {
+#[repr(C)]
+pub struct Cq<T: Held> {
+    pub shared: Arc<Shared<T>>,
+    pub poller: Lock<Poller<T>>,
     pub id: u32,
-    pub mailbox: Arc<Mailbox<T>>,
-    backing: Arc<Backing>,
-    seats: Mutex<Seats>,
+    pub(super) has_channel: bool,
+    doorbells: Arc<DoorbellPage>,
+    indices: Mutex<Indices>,
 }
 
-/// Places in the poller's tables. Reusing them keeps the tables dense.
+/// Indices in the poller's tables. Reusing them keeps the tables dense.
 #[derive(Default)]
-struct Seats {
+struct Indices {
     vacated: Vec<u32>,
     count: u32,
 }
 
 impl<T: Held> Cq<T> {
-    pub fn create(
-        context: &Context,
-        wanted: &CqRequirements<'_>,
-    ) -> Result<(Arc<Self>, Poller<T>)> {
+    pub fn create(context: &Context, wanted: &CqRequirements<'_>) -> Result<Arc<Self>> {
         let size = context.sizer.cq(VERB, wanted.depth)?;
         within(
             VERB,
@@ -69,51 +70,92 @@ impl<T: Held> Cq<T> {
             ..Default::default()
         };
         // SAFETY: the ring has the size that goes with the request.
-        let NewQueue { object, id, toggle_page } =
+        let NewQueue { object, id, toggle_page, doorbell_copy } =
             unsafe { context.driver.create_cq(&request, &pages) }?;
-        let start = pages.start();
-        let backing = Arc::new(Backing::new(context.driver.clone(), object, pages));
-        // SAFETY: the poller keeps the backing, and is the only consumer.
-        let ring = unsafe { CqRing::new(start, size, id, Doorbell::new(doorbells.clone(), id)) };
-        let poller = Poller::new(ring, backing.clone(), toggle_page, doorbells);
-        let cq = Self { id, mailbox: poller.mailbox().clone(), backing, seats: Mutex::default() };
-        Ok((Arc::new(cq), poller))
+        let (driver, doorbell) =
+            (context.driver.clone(), Doorbell::new(doorbells.clone()).with_copy(doorbell_copy));
+        // SAFETY: the pages are the new ring, and the poller keeps their memory.
+        let (memory, ring) =
+            unsafe { CqMemory::new(driver, (object, id), (pages, size), doorbell) };
+        let flags = if doorbells.callback.is_some() { flag::SOFTWARE } else { 0 };
+        let shared = Arc::new(Shared { commands: Commands::new(flags), memory });
+        let poller = Lock::new(Poller::new(shared.clone(), ring, toggle_page));
+        let (has_channel, indices) = (wanted.channel.is_some(), Mutex::default());
+        Ok(Arc::new(Self { shared, poller, id, has_channel, doorbells, indices }))
     }
 
     pub fn object(&self) -> &Object {
-        &self.backing.object
+        &self.shared.memory.object
+    }
+
+    /// How many completions it holds.
+    pub fn depth(&self) -> u32 {
+        self.shared.memory.depth()
+    }
+
+    /// Gives a software adapter its turn if the ring is empty. That may yield the processor, so the
+    /// caller should not hold the lock.
+    #[inline]
+    pub fn idle(&self) {
+        if self.doorbells.callback.is_some() && self.shared.is_ring_empty() {
+            self.doorbells.idle();
+        }
+    }
+
+    /// Empties the ring before a QP is moved to ERR. Programs leave no room for the terminal CQE,
+    /// which is no completion. If the lock is held, somebody is emptying the ring already.
+    pub(super) fn make_room(&self) {
+        if !self.shared.is_ring_empty() {
+            self.poller.try_visit(Poller::make_room);
+        }
+    }
+
+    /// Takes note of an async event that the program has read.
+    pub fn note_event(&self, event_type: u32) {
+        if event_type == event::CQ_ERROR {
+            self.shared.commands.set(flag::OVERFLOWED, true);
+        }
     }
 }
 
-/// A queue's place on a CQ.
-pub(super) struct Seat<T> {
+impl<T: Held> Drop for Cq<T> {
+    /// A QP that was dropped while the lock was held may still have receives of an SRQ here.
+    fn drop(&mut self) {
+        if self.shared.commands.has(flag::COMMANDS) && !self.object().is_inherited() {
+            self.poller.visit(Poller::run_commands);
+        }
+    }
+}
+
+/// A work queue's index in the tables of its CQ.
+pub(super) struct TableIndex<T: Held> {
     pub cq: Arc<Cq<T>>,
     pub index: u32,
     kept: bool,
 }
 
-impl<T> Seat<T> {
+impl<T: Held> TableIndex<T> {
     pub fn take(cq: &Arc<Cq<T>>) -> Result<Self> {
-        let mut seats = cq.seats.lock();
-        let index = seats.vacated.pop().unwrap_or(seats.count);
-        if index == Handle::SEATS {
+        let mut indices = cq.indices.lock();
+        let index = indices.vacated.pop().unwrap_or(indices.count);
+        if index == QpHandle::INDICES {
             let (wanted, limit) = (u64::from(index) + 1, index.into());
             return Err(Error::limit("create_qp", "the number of queues on the CQ", wanted, limit));
         }
-        seats.count = seats.count.max(index + 1);
+        indices.count = indices.count.max(index + 1);
         Ok(Self { cq: cq.clone(), index, kept: false })
     }
 
-    /// Never gives the seat back.
+    /// Never gives the index back.
     pub fn keep(&mut self) {
         self.kept = true;
     }
 }
 
-impl<T> Drop for Seat<T> {
+impl<T: Held> Drop for TableIndex<T> {
     fn drop(&mut self) {
         if !self.kept {
-            self.cq.seats.lock().vacated.push(self.index);
+            self.cq.indices.lock().vacated.push(self.index);
         }
     }
 }

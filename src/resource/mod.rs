@@ -8,3 +8,4 @@ pub mod cq;
 pub mod qp;
 pub mod qp_control;
 pub mod srq;
+mod wake;

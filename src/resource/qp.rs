@@ -4,21 +4,21 @@
 use std::sync::{Arc, Weak};
 
 use super::context::Context;
-use super::cq::{Cq, Seat};
+use super::cq::{Cq, TableIndex};
 use super::qp_control::Qp;
 use super::srq::Srq;
 use crate::abi::capabilities::{Chip, WqeMode};
 use crate::abi::hardware::DoorbellType;
 use crate::abi::qp_state::QpType;
 use crate::abi::uverbs::CreateQp;
-use crate::cq::link::{Handle, InOrder, Link, Receives};
-use crate::cq::mailbox::Mail;
-use crate::driver::{Doorbells, NewQueue, QpRings};
+use crate::cq::commands::Command;
+use crate::cq::work_queue::{InOrder, QpHandle, Receives, WorkQueue};
+use crate::driver::{Doorbells, NewQueuePair, QpRings};
 use crate::error::{Error, Result};
 use crate::kernel::object::Object;
+use crate::queue::control::QpControl;
 use crate::queue::doorbell::Doorbell;
 use crate::queue::memory::{Allocator, Pages, ensure_heap_room};
-use crate::queue::owner::Owner;
 use crate::queue::recv::{EntryRing, RecvRing};
 use crate::queue::send::{SendParts, SendRing};
 use crate::queue::shadow::{Held, shadow};
@@ -26,7 +26,7 @@ use crate::queue::size::{QpCapacity, RecvSize, SendSize};
 
 const VERB: &str = "create_qp";
 
-pub struct QpRequirements<'a, T> {
+pub struct QpRequirements<'a, T: Held> {
     pub qp_type: QpType,
     pub pd: &'a Arc<Object>,
     pub send_cq: &'a Arc<Cq<T>>,
@@ -34,8 +34,6 @@ pub struct QpRequirements<'a, T> {
     pub srq: Option<&'a Arc<Srq<T>>>,
     pub capacity: QpCapacity,
     pub signal_all: bool,
-    /// Ask for a CQE, unseen by the caller, if the queue would fill with none to come.
-    pub signal_when_full: bool,
     /// What the kernel puts in this QP's events.
     pub user_handle: u64,
     pub allocator: Option<&'a dyn Allocator>,
@@ -75,14 +73,14 @@ impl<T: Held> QpRequirements<'_, T> {
         }
     }
 
-    pub fn create(&self, context: &Context) -> Result<NewQp<T>> {
+    pub fn create(&self, context: &Arc<Context>) -> Result<NewQp<T>> {
         self.check_context(context)?;
         let sizer = &context.sizer;
         let send_size = sizer.send(self.qp_type, &self.capacity)?;
         let recv_size = self.srq.map_or(sizer.recv(&self.capacity), |_| Ok(RecvSize::default()))?;
         let Doorbells { page, push } = context.doorbells()?;
-        let seats = [Seat::take(self.send_cq)?, Seat::take(self.recv_cq)?];
-        let handle = Handle::new(seats[0].index, seats[1].index, context.next_qp_serial());
+        let indices = [TableIndex::take(self.send_cq)?, TableIndex::take(self.recv_cq)?];
+        let handle = QpHandle::new(indices[0].index, indices[1].index, context.next_qp_serial());
 
         // One mapping holds both rings, each from the start of a page.
         let recv_offset = Pages::round_up(send_size.bytes);
@@ -96,12 +94,15 @@ impl<T: Held> QpRequirements<'_, T> {
             sq_slots: if send_size.mode == WqeMode::Variable { send_size.slots } else { 0 },
         };
         // SAFETY: the rings have the sizes that go with the command.
-        let (NewQueue { object, id: qp_id, .. }, number) =
+        let NewQueuePair { object, id: qp_id, number, send_copy, recv_copy } =
             unsafe { context.driver.create_qp(&self.command(&send_size, &recv_size), &rings) }
                 .map_err(|error| explain_refusal(error, &send_size))?;
 
         let (send_shadow, send_producer, send_consumer) = shadow(send_size.depth);
         let (recv_shadow, recv_producer, recv_consumer) = shadow(recv_size.depth);
+        recv_shadow.divert(true);
+        let [send_doorbell, recv_doorbell] =
+            [send_copy, recv_copy].map(|copy| Doorbell::new(page.clone()).with_copy(copy));
         let qp = Arc::new(Qp {
             number,
             qp_type: self.qp_type,
@@ -115,46 +116,48 @@ impl<T: Held> QpRequirements<'_, T> {
             handle,
             object,
             control: <_>::default(),
-            driver: context.driver.clone(),
-            shadows: Some([send_shadow, recv_shadow]),
-            seats,
+            context: context.clone(),
+            user_handle: self.user_handle,
+            send_shadow,
+            recv_shadow,
+            send_doorbell: send_doorbell.clone(),
+            recv_doorbell: recv_doorbell.clone(),
+            indices,
             srq: self.srq.cloned(),
             pd: self.pd.clone(),
         });
 
-        let owner: Arc<dyn Owner> = qp.clone();
+        let control: Arc<dyn QpControl> = qp.clone();
         let receives = match self.srq {
             Some(srq) => Receives::Shared(srq.ring.clone()),
             None => Receives::Own(InOrder::new(recv_consumer, recv_size.entries)),
         };
         let sends = InOrder::new(send_consumer, send_size.entries);
-        let (mode, weak) = (send_size.mode, Arc::downgrade(&owner));
-        let link = Link::new(handle, number, mode, sends, Weak::clone(&weak));
-        self.send_cq.mailbox.send(Mail::AttachSends(link));
-        let link = Link::new(handle, number, mode, receives, weak);
-        self.recv_cq.mailbox.send(Mail::AttachReceives(link));
+        let (mode, weak) = (send_size.mode, Arc::downgrade(&control));
+        let queue = WorkQueue::new(handle, number, mode, sends, Weak::clone(&weak));
+        self.send_cq.shared.commands.send(Command::AttachSends(queue));
+        let queue = WorkQueue::new(handle, number, mode, receives, weak);
+        self.recv_cq.shared.commands.send(Command::AttachReceives(queue));
 
-        let doorbell = || Doorbell::new(page.clone(), qp_id);
         let parts = SendParts {
-            owner: owner.clone(),
+            qp: control.clone(),
             ring: send_ring,
             size: send_size,
             shadow: send_producer,
             qp_id,
-            doorbell: doorbell(),
+            doorbell: send_doorbell,
             // Only inline WQEs are pushed, so leave the few buffers to QPs that have some.
             pusher: push
                 .filter(|_| send_size.inline_bytes > 0)
                 .and_then(|it| it.claim(&page, qp_id)),
             atomics: sizer.limits.atomics,
             stalls: self.qp_type == QpType::Ud && sizer.capabilities.chip == Chip::P4,
-            signal_when_full: self.signal_when_full,
         };
         let key = DoorbellType::Receive.key(qp_id);
-        // SAFETY: the rings are new and of these sizes, and their owner keeps them.
+        // SAFETY: the rings are new and of these sizes, and the QP keeps them.
         unsafe {
-            let entries = EntryRing::new(recv_ring.cast(), recv_size, key, doorbell());
-            let recv = RecvRing::new(owner, entries, recv_producer);
+            let entries = EntryRing::new(recv_ring.cast(), recv_size, key, recv_doorbell);
+            let recv = RecvRing::new(control, entries, recv_producer);
             Ok(NewQp { qp, send: SendRing::new(parts), recv })
         }
     }

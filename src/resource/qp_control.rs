@@ -1,23 +1,29 @@
 //! A queue pair's state: modifying, failing and destroying it.
+#![expect(unsafe_code, reason = "vouches that the device has stopped")]
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::context::PORT;
-use super::cq::{Cq, Seat};
+use super::context::{Context, PORT};
+use super::cq::{Cq, TableIndex};
 use super::srq::Srq;
-use crate::abi::hardware::{MAX_24_BITS, MAX_MESSAGE};
+use super::wake::write_spare_cqe;
+use crate::abi::hardware::{DoorbellType, MAX_24_BITS, MAX_MESSAGE};
 use crate::abi::qp_state::{Mtu, QpMask, QpState, QpType, check_move};
 use crate::abi::uverbs::{ExModifyQp, ModifyQp, QpDest, QueryQpReply, event};
-use crate::cq::link::Handle;
-use crate::cq::mailbox::Mail;
-use crate::driver::Driver;
+use crate::cq::commands::{Command, flag};
+use crate::cq::completion::WorkCompletion;
+use crate::cq::poller::Poller;
+use crate::cq::work_queue::QpHandle;
 use crate::error::{Error, Result, within};
-use crate::kernel::object::Object;
-use crate::queue::owner::{Evidence, Owner, SendSettings};
-use crate::queue::shadow::{Held, Shadow};
+use crate::kernel::object::{EventCounts, Object};
+use crate::queue::barrier;
+use crate::queue::control::{Evidence, QpControl, SendSettings, Stopped};
+use crate::queue::doorbell::Doorbell;
+use crate::queue::shadow::{Held, SendRecord, Shadow};
 use crate::queue::size::QpCapacity;
+use crate::sync::heavy_fence;
 
 const VERB: &str = "modify_qp";
 
@@ -29,14 +35,18 @@ pub(super) struct Control {
     path: QpDest,
     path_mtu: u8,
     pkey_index: u16,
+    /// The RQ doorbell, while that waits for RTR.
+    held_doorbell: Option<u64>,
     was_reset: bool,
+    is_destroyed: bool,
 }
 
 impl Default for Control {
     fn default() -> Self {
         let settings = SendSettings { first_psn: 0, mtu: Mtu::Bytes4096, max_message: MAX_MESSAGE };
-        let path = QpDest::default();
-        Self { state: QpState::Reset, settings, path, path_mtu: 0, pkey_index: 0, was_reset: false }
+        let (path, path_mtu, pkey_index, held_doorbell, was_reset, is_destroyed) = <_>::default();
+        let state = QpState::Reset;
+        Self { state, settings, path, path_mtu, pkey_index, held_doorbell, was_reset, is_destroyed }
     }
 }
 
@@ -50,13 +60,17 @@ pub struct Qp<T: Held> {
     pub number: u32,
     pub qp_type: QpType,
     pub capacity: QpCapacity,
-    pub handle: Handle,
+    pub handle: QpHandle,
     pub object: Object,
     pub(super) control: Mutex<Control>,
-    pub(super) driver: Arc<dyn Driver>,
+    pub(super) context: Arc<Context>,
+    pub(super) user_handle: u64,
     /// The device can reach what their requests hold until the QP is destroyed.
-    pub(super) shadows: Option<[Arc<Shadow<T>>; 2]>,
-    pub(super) seats: [Seat<T>; 2],
+    pub(super) send_shadow: Arc<Shadow<SendRecord, T>>,
+    pub(super) recv_shadow: Arc<Shadow<u64, T>>,
+    pub(super) send_doorbell: Doorbell,
+    pub(super) recv_doorbell: Doorbell,
+    pub(super) indices: [TableIndex<T>; 2],
     pub(crate) srq: Option<Arc<Srq<T>>>,
     pub pd: Arc<Object>,
 }
@@ -64,12 +78,15 @@ pub struct Qp<T: Held> {
 impl<T: Held> Qp<T> {
     /// Its CQs: one if both queues share it, and else the send CQ first.
     pub fn cqs(&self) -> impl Iterator<Item = &Arc<Cq<T>>> {
-        let [send, recv] = &self.seats;
+        let [send, recv] = &self.indices;
         [&send.cq, &recv.cq].into_iter().take(if Arc::ptr_eq(&send.cq, &recv.cq) { 1 } else { 2 })
     }
 
-    /// After a move to RESET, the caller must rewind both queues and purge the CQs.
+    /// Sets attributes. A move to RESET must go through [`reset`](Self::reset).
     pub fn modify(&self, request: &ExModifyQp) -> Result<()> {
+        if is_move_to(request, QpState::Error) {
+            self.cqs().for_each(|cq| cq.make_room());
+        }
         let mut control = self.control.lock();
         let (attributes, mask) = (&request.base, QpMask::from_bits_retain(request.base.attr_mask));
         let mut to = control.state;
@@ -97,7 +114,7 @@ impl<T: Held> Qp<T> {
         if mask.contains(QpMask::PKEY_INDEX) {
             control.pkey_index = attributes.pkey_index;
         }
-        self.enter(&mut control, to);
+        self.enter(&mut control, to, None);
         Ok(())
     }
 
@@ -128,28 +145,136 @@ impl<T: Held> Qp<T> {
     fn tell_kernel(&self, control: &Control, mut request: ExModifyQp) -> Result<()> {
         self.object.while_alive(VERB, |_, handle| {
             request.base.qp_handle = handle;
-            self.driver.modify_qp(&request, control.state)
+            self.context.driver.modify_qp(&request, control.state)
         })
     }
 
-    fn enter(&self, control: &mut Control, state: QpState) {
-        if state == QpState::Error && control.state != QpState::Error {
-            self.cqs().for_each(|cq| cq.mailbox.send(Mail::Stopped(self.handle)));
-        }
-        if state == QpState::Reset && control.state != QpState::Reset {
-            *control = Control { was_reset: true, ..Control::default() };
+    /// Follows the device to a state. `polling` is the id of the CQ whose poller has found out.
+    fn enter(&self, control: &mut Control, state: QpState, polling: Option<u32>) {
+        let (sends, receives) = (&self.send_shadow, &self.recv_shadow);
+        match state {
+            _ if state == control.state => {}
+            QpState::Reset => {
+                *control = Control { was_reset: true, ..Control::default() };
+                self.send_doorbell.clear_copy();
+                self.recv_doorbell.clear_copy();
+                sends.divert(false);
+                receives.divert(true);
+            }
+            // Firmware rewrites the QP's context in this move, and would lose an earlier doorbell.
+            QpState::ReadyToReceive => {
+                if let Some(doorbell) = control.held_doorbell.take() {
+                    self.recv_doorbell.ring(doorbell, self.number);
+                    barrier::wqes_before_doorbell();
+                }
+                receives.divert(false);
+            }
+            QpState::Error => {
+                sends.divert(true);
+                receives.divert(true);
+                heavy_fence();
+                self.cqs().for_each(|cq| self.flush(cq));
+                for (TableIndex { cq, .. }, is_empty) in
+                    self.indices.iter().zip([sends.is_empty(), receives.is_empty()])
+                {
+                    // The terminal CQE may have come long ago, or never.
+                    if !is_empty && polling != Some(cq.id) {
+                        self.wake(cq);
+                    }
+                }
+            }
+            _ => {}
         }
         control.state = state;
+    }
+
+    /// Has a CQ flush what is outstanding. The QP must be in ERR, and its control lock be held.
+    fn flush(&self, cq: &Cq<T>) {
+        // SAFETY: the device has stopped. A reset has the poller read this before any new post.
+        cq.shared.commands.send(Command::Flush(unsafe { Stopped::new(self.handle) }));
+    }
+
+    /// Raises the completion event of a CQ that is armed.
+    fn wake(&self, cq: &Cq<T>) {
+        if cq.has_channel
+            && cq.shared.commands.set(flag::ARMED, false)
+            && let Err(error) =
+                write_spare_cqe(&self.context, &self.pd, cq.object(), self.user_handle)
+        {
+            tracing::warn!(%error, cq = cq.id, "a flush could not raise the CQ's event");
+            cq.shared.commands.set(flag::ARMED, true);
+        }
+    }
+
+    /// Makes sure that the device has stopped with the QP. Returns false if the kernel refuses.
+    fn stop_for(&self, control: &mut Control, evidence: Evidence, polling: Option<u32>) -> bool {
+        if matches!(control.state, QpState::Reset | QpState::Error) {
+            return true;
+        }
+        let proven = evidence == Evidence::Terminal && self.cqs().count() == 1;
+        if !proven
+            && let Err(error) = self.tell_kernel(control, move_to(QpState::Error))
+            && !self.object.uverbs().is_removal(&error)
+        {
+            tracing::warn!(%error, qp = format_args!("{:#x}", self.number), "a failed QP keeps its requests for now");
+            return false;
+        }
+        self.enter(control, QpState::Error, polling);
+        true
+    }
+
+    /// A reset or a destroy would lose the SRQ's receive that a message is half-way through. A move
+    /// to ERR completes that one.
+    fn finish_shared_receive(&self) {
+        let is_connected = !matches!(self.control.lock().state, QpState::Reset | QpState::Init);
+        if self.srq.is_some() && self.qp_type == QpType::Rc && is_connected {
+            self.cqs().for_each(|cq| cq.make_room());
+            self.stop_for(&mut self.control.lock(), Evidence::Failure, None);
+        }
+    }
+
+    /// Carries out a move to RESET, and returns the outstanding requests as flushed, sends first.
+    /// `rewind` must rewind both queues, which then refuse posts.
+    pub fn reset(
+        &self,
+        request: &ExModifyQp,
+        rewind: impl FnOnce(),
+    ) -> Result<Vec<WorkCompletion<T>>> {
+        assert!(is_move_to(request, QpState::Reset));
+        self.finish_shared_receive();
+        self.modify(request)?;
+        rewind();
+        // SAFETY: the kernel has reset the QP.
+        let stopped = unsafe { Stopped::new(self.handle) };
+        Ok(self.cqs().flat_map(|cq| cq.poller.visit(|poller| poller.purge(&stopped))).collect())
+    }
+
+    /// Destroys it in the kernel, and returns the outstanding requests as [`reset`](Self::reset) does.
+    pub fn destroy(&self, rewind: impl FnOnce()) -> Result<(EventCounts, Vec<WorkCompletion<T>>)> {
+        self.finish_shared_receive();
+        let events = self.object.destroy()?;
+        *self.control.lock() = Control { is_destroyed: true, ..Control::default() };
+        rewind();
+        // SAFETY: the kernel has destroyed the QP.
+        let stopped = unsafe { Stopped::new(self.handle) };
+        let left = self.cqs().flat_map(|cq| cq.poller.visit(|poller| poller.detach(&stopped)));
+        Ok((events, left.collect()))
+    }
+
+    /// Queries the QP, and follows it to ERR if that is where it is.
+    fn ask_kernel(&self, control: &mut Control, mask: u32) -> Result<QueryQpReply> {
+        let reply =
+            self.object.while_alive("query_qp", |uverbs, handle| uverbs.query_qp(handle, mask))?;
+        if reply.qp_state == QpState::Error as u8 {
+            self.enter(control, QpState::Error, None);
+        }
+        Ok(reply)
     }
 
     /// The QP's attributes. The capacities are ring depths, which cannot all be used.
     pub fn query(&self, mask: u32) -> Result<QueryQpReply> {
         let mut control = self.control.lock();
-        let reply =
-            self.object.while_alive("query_qp", |uverbs, handle| uverbs.query_qp(handle, mask))?;
-        if reply.qp_state == QpState::Error as u8 {
-            self.enter(&mut control, QpState::Error);
-        }
+        let reply = self.ask_kernel(&mut control, mask)?;
         // The driver says MTU 256 and RESET for every QP, gives the P_Key for its index, and
         // leaves the ports out.
         Ok(QueryQpReply {
@@ -165,12 +290,18 @@ impl<T: Held> Qp<T> {
     /// Starts the flush if an async event says that the QP has failed: a terminal CQE may never come.
     pub fn note_event(&self, event_type: u32) {
         let fatal = event_type == event::DEVICE_FATAL || event::QP_FAILURES.contains(&event_type);
-        let was_reset = self.control.lock().was_reset;
+        let control = &mut self.control.lock();
         // The event may be older than a reset. Then a query settles it, and flushes if need be.
-        if fatal && (!was_reset || self.query(QpMask::STATE.bits()).is_err()) {
-            self.stop(Evidence::Failure);
+        if fatal && (!control.was_reset || self.ask_kernel(control, QpMask::STATE.bits()).is_err())
+        {
+            self.stop_for(control, Evidence::Failure, None);
         }
     }
+}
+
+/// Whether a modification sets this state.
+pub fn is_move_to(request: &ExModifyQp, state: QpState) -> bool {
+    request.base.attr_mask & QpMask::STATE.bits() != 0 && request.base.qp_state == state as u8
 }
 
 /// A modification that sets the state alone.
@@ -180,7 +311,7 @@ pub fn move_to(state: QpState) -> ExModifyQp {
     ExModifyQp { base, ..<_>::default() }
 }
 
-impl<T: Held> Owner for Qp<T> {
+impl<T: Held> QpControl for Qp<T> {
     fn open_for_sends(&self) -> Result<SendSettings> {
         let control = self.control.lock();
         if self.qp_type == QpType::RawPacket {
@@ -209,36 +340,52 @@ impl<T: Held> Owner for Qp<T> {
             && let Err(error) = self.tell_kernel(&control, move_to(QpState::ReadyToSend))
         {
             // The QP has most likely failed, and then the request is due to be flushed.
-            tracing::warn!(%error, qp = self.number, "could not refresh a UD QP");
+            tracing::warn!(%error, qp = format_args!("{:#x}", self.number), "could not refresh a UD QP");
         }
     }
 
-    fn stop(&self, evidence: Evidence) -> bool {
-        let mut control = self.control.lock();
-        if matches!(control.state, QpState::Reset | QpState::Error) {
-            return true;
+    fn take_doorbell(&self, doorbell: u64) -> bool {
+        let (mut control, is_recv) = (self.control.lock(), DoorbellType::Receive.matches(doorbell));
+        match control.state {
+            QpState::Error => {
+                let cq = &self.indices[usize::from(is_recv)].cq;
+                self.flush(cq);
+                self.wake(cq);
+            }
+            QpState::Init if is_recv => control.held_doorbell = Some(doorbell),
+            state => return state == QpState::Reset,
         }
-        let proven = evidence == Evidence::Terminal && self.cqs().count() == 1;
-        if !proven
-            && let Err(error) = self.tell_kernel(&control, move_to(QpState::Error))
-            && !self.object.uverbs().is_removal(&error)
-        {
-            tracing::warn!(%error, qp = self.number, "a failed QP keeps its requests for now");
-            return false;
-        }
-        self.enter(&mut control, QpState::Error);
         true
+    }
+
+    fn stop(&self, evidence: Evidence, cq_id: u32) -> bool {
+        self.stop_for(&mut self.control.lock(), evidence, Some(cq_id))
+    }
+
+    fn has_failed_silently(&self) -> bool {
+        let is_running = self.control.lock().state != QpState::Error;
+        let is_error = |reply: QueryQpReply| reply.qp_state == QpState::Error as u8;
+        is_running && self.query(QpMask::STATE.bits()).is_ok_and(is_error)
     }
 }
 
 impl<T: Held> Drop for Qp<T> {
     fn drop(&mut self) {
-        // The pollers own the other ends of the shadow queues, and free them when they read this.
-        if self.object.destroy_before(self.shadows.take()) {
-            self.cqs().for_each(|cq| cq.mailbox.send(Mail::Detach(self.handle)));
-        } else {
-            // Its CQEs may still come, so its seats stay taken.
-            self.seats.iter_mut().for_each(Seat::keep);
+        if self.control.get_mut().is_destroyed {
+            return;
+        }
+        if !self.object.is_inherited() {
+            self.finish_shared_receive();
+        }
+        if !self.object.destroy_before((self.send_shadow.clone(), self.recv_shadow.clone())) {
+            // Its CQEs may still come, so its indices stay taken.
+            return self.indices.iter_mut().for_each(TableIndex::keep);
+        }
+        // This may run inside a poll of the CQ, which then frees the requests itself.
+        for cq in self.cqs() {
+            // SAFETY: the kernel has destroyed the QP.
+            cq.shared.commands.send(Command::Detach(unsafe { Stopped::new(self.handle) }));
+            cq.poller.try_visit(Poller::run_commands);
         }
     }
 }

@@ -6,16 +6,17 @@ use std::sync::Arc;
 use super::context::Context;
 use crate::abi::hardware::DoorbellType;
 use crate::abi::uverbs::CreateSrq;
-use crate::cq::link::SharedRing;
+use crate::cq::completion::WorkCompletion;
+use crate::cq::work_queue::SharedRing;
 use crate::driver::NewQueue;
 use crate::error::{Error, Result, within};
 use crate::kernel::object::Object;
+use crate::queue::control::Stopped;
 use crate::queue::doorbell::Doorbell;
-use crate::queue::lock::SpinLock;
+use crate::queue::lock::{Lock, User};
 use crate::queue::memory::{Allocator, Pages, ensure_heap_room};
-use crate::queue::recv::EntryRing;
+use crate::queue::recv::{EntryRing, SharedRecvRing};
 use crate::queue::shadow::Held;
-use crate::queue::shared_recv::SharedRecvRing;
 use crate::queue::size::RecvSize;
 
 const VERB: &str = "create_srq";
@@ -55,12 +56,15 @@ impl<T: Held> Srq<T> {
             response: 0,
         };
         // SAFETY: the ring has the size that goes with the request.
-        let NewQueue { object, id, toggle_page } =
+        let NewQueue { object, id, toggle_page, doorbell_copy } =
             unsafe { context.driver.create_srq(&request, &pages) }?;
-        let (key, doorbell) = (DoorbellType::SharedReceive.key(id), Doorbell::new(doorbells, id));
+        let (key, doorbell) = (
+            DoorbellType::SharedReceive.key(id),
+            Doorbell::new(doorbells).with_copy(doorbell_copy),
+        );
         // SAFETY: the pages are new, and posting needs the SRQ that owns them.
         let entries = unsafe { EntryRing::new(pages.start(), size, key, doorbell) };
-        let ring = Arc::new(SpinLock::new(SharedRecvRing::new(entries, size, id, toggle_page)));
+        let ring = Arc::new(Lock::new(SharedRecvRing::new(entries, size.depth, id, toggle_page)));
         Ok(Arc::new(Self { ring, size, id, object, pd: pd.clone() }))
     }
 
@@ -68,7 +72,7 @@ impl<T: Held> Srq<T> {
     pub fn set_limit(&self, limit: u32) -> Result<()> {
         within("modify_srq", "srq_limit", limit, 0..=self.size.depth)?;
         // MODIFY_SRQ would at best ring the same doorbell. In Linux 6.1 it rings some QP's instead.
-        self.ring.lock().arm(limit);
+        self.ring.lock(User::this_thread()).arm(limit);
         Ok(())
     }
 
@@ -76,13 +80,17 @@ impl<T: Held> Srq<T> {
         Ok(self.object.uverbs().query_srq(self.object.handle())?.srq_limit)
     }
 
-    /// Destroys it in the kernel, unless there is another way to post to it.
-    pub fn destroy_if_unshared(self: &Arc<Self>) -> Result<()> {
+    /// Destroys it in the kernel, unless there is another way to post to it. Returns the receives
+    /// that are left, as flushed.
+    pub fn destroy_if_unshared(self: &Arc<Self>) -> Result<Vec<WorkCompletion<T>>> {
         if Arc::strong_count(self) > 1 {
             let reason = "a QP, a QP's configuration or a clone still has the SRQ";
             return Err(Error::invalid("destroy_srq", reason));
         }
-        self.object.destroy().map(drop)
+        self.object.destroy()?;
+        // SAFETY: the kernel has destroyed it.
+        let left = self.ring.visit(|ring| ring.drain(unsafe { Stopped::new(()) }));
+        Ok(left.into_iter().map(WorkCompletion::never_received).collect())
     }
 }
 

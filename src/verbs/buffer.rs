@@ -16,10 +16,10 @@ use super::domain::ProtectionDomain;
 use super::free_list::FreeList;
 use super::region::{Owner, Registration};
 use crate::abi::access::Access;
-use crate::abi::hardware::MAX_MESSAGE;
+use crate::abi::hardware::{MAX_MESSAGE, Slot};
 use crate::error::{Error, Refused, Result, within};
-use crate::wqe::operation::Remote;
-use crate::wqe::payload::Sge;
+use crate::wqe::header::Remote;
+use crate::wqe::payload::{Fault, Payload, PayloadLimits, Sge, Written};
 
 /// Buffers that are allocated together start this far apart at least, so that none shares a cache
 /// line.
@@ -372,29 +372,56 @@ impl Buffer {
     }
 }
 
+/// A buffer's scatter list. It stays valid while the buffer moves into a queue.
+#[derive(Clone, Copy)]
+pub(super) struct Chain<const RECEIVE: bool> {
+    first: *const Segment,
+    pd: usize,
+}
+
+// SAFETY: one slot for each segment, up to the limit, which is at least one.
+unsafe impl<const RECEIVE: bool> Payload for Chain<RECEIVE> {
+    #[inline(always)]
+    unsafe fn write(self, to: *mut Slot, limits: &PayloadLimits) -> Result<Written, Fault> {
+        let mut written = Written { slots: 0, length: 0, is_inline: false };
+        let add = |segment: &Segment, written: &mut Written| {
+            if segment.pd != self.pd {
+                std::hint::cold_path();
+                return Err(Fault::Invalid("a buffer belongs to another protection domain"));
+            }
+            let length = if RECEIVE { segment.capacity } else { segment.length };
+            let sge = Sge { address: segment.start.addr() as u64, length, lkey: segment.lkey };
+            // SAFETY: the slot is within the limit.
+            unsafe { sge.write(to.add(written.slots as usize)) };
+            (written.slots, written.length) =
+                (written.slots + 1, written.length + u64::from(length));
+            Ok(())
+        };
+        // SAFETY: the caller keeps the buffer.
+        let mut segment = unsafe { &*self.first };
+        add(segment, &mut written)?;
+        while let Some(next) = &segment.next {
+            if written.slots == limits.sges {
+                limits.check_sges(written.slots as usize + next.segments().count())?;
+            }
+            segment = &next.0;
+            add(segment, &mut written)?;
+        }
+        Ok(written)
+    }
+}
+
 /// What posting and polling need.
 impl Buffer {
-    #[inline(always)]
-    pub(super) fn next(&self) -> Option<&Buffer> {
+    fn next(&self) -> Option<&Buffer> {
         self.0.next.as_ref()
     }
 
-    /// The [identity](ProtectionDomain::identity) of its domain.
+    /// Its chain as a scatter list for a queue of the domain `pd`: each whole capacity for a
+    /// receive, and else the bytes in view.
     #[inline(always)]
-    pub(super) fn pd(&self) -> usize {
-        self.0.pd
-    }
-
-    /// The SGE for a send queue: the bytes in view.
-    #[inline(always)]
-    pub(super) fn send_sge(&self) -> Sge {
-        Sge { address: self.0.start.addr() as u64, length: self.0.length, lkey: self.0.lkey }
-    }
-
-    /// The SGE for a receive queue: the whole capacity.
-    #[inline(always)]
-    pub(super) fn recv_sge(&self) -> Sge {
-        Sge { length: self.0.capacity, ..self.send_sge() }
+    pub(super) fn sg_list<const RECEIVE: bool>(&self, pd: usize) -> Chain<RECEIVE> {
+        Chain { first: Arc::as_ptr(&self.0), pd }
     }
 
     /// Whether it stands for a [`FrozenBuffer`] in a send queue. The program must never get such a

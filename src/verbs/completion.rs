@@ -5,11 +5,11 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use super::buffer::{Buffer, FrozenBuffer};
 use super::stage::Loan;
 use crate::abi::outcome::{Opcode, Status};
-use crate::cq::retired::{Extras, Retired};
+use crate::cq::completion::{WcFlags, WorkCompletion};
 
 /// A request that is over, with the buffer that it was given.
 #[derive(Debug)]
-pub struct Completion(Retired<Loan>);
+pub struct Completion(WorkCompletion<Loan>);
 
 /// Where a datagram came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,25 +26,23 @@ impl Completion {
     pub const GRH_BYTES: usize = 40;
 
     #[inline(always)]
-    pub(super) fn new(mut retired: Retired<Loan>) -> Self {
-        if let (Some(buffer), Opcode::Receive | Opcode::ReceiveWrite) =
-            (&mut retired.held, retired.opcode)
-        {
-            let length = if retired.opcode == Opcode::Receive { retired.length } else { 0 };
+    pub(super) fn new(mut wc: WorkCompletion<Loan>) -> Self {
+        if let (Some(buffer), Opcode::Receive | Opcode::ReceiveWrite) = (&mut wc.held, wc.opcode) {
+            let length = if wc.opcode == Opcode::Receive { wc.byte_len } else { 0 };
             // A length that the buffer cannot hold is the device's fault, but is not passed on.
             if !buffer.note_received(length) {
                 std::hint::cold_path();
                 buffer.note_received(0);
-                (retired.status, retired.length) = (Status::LocalLength, 0);
+                (wc.status, wc.byte_len) = (Status::LocalLength, 0);
             }
         }
-        Self(retired)
+        Self(wc)
     }
 
     /// The id that the request was posted with.
     #[inline]
     pub fn id(&self) -> u64 {
-        self.0.id
+        self.0.wr_id
     }
 
     /// How it ended.
@@ -62,7 +60,7 @@ impl Completion {
     /// The adapter's own status code. It is 0 for success, and where the library flushed.
     #[inline]
     pub fn vendor_status(&self) -> u8 {
-        self.0.vendor_status
+        self.0.vendor_err
     }
 
     /// What the request was.
@@ -80,31 +78,31 @@ impl Completion {
     /// The message's length, with the GRH for a received datagram. It is 0 after a failure.
     #[inline]
     pub fn byte_len(&self) -> u32 {
-        self.0.length
+        self.0.byte_len
     }
 
     /// The number of the local QP.
     #[inline]
     pub fn qp_number(&self) -> u32 {
-        self.0.qp_number
+        self.0.qp_num
     }
 
     /// The immediate that came with a message.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        self.0.extras.contains(Extras::IMMEDIATE).then_some(self.0.immediate_or_key)
+        self.0.wc_flags.contains(WcFlags::WITH_IMM).then_some(self.0.imm_data_or_rkey)
     }
 
     /// The remote key that a message invalidated.
     #[inline]
     pub fn invalidated_rkey(&self) -> Option<u32> {
-        self.0.extras.contains(Extras::INVALIDATED).then_some(self.0.immediate_or_key)
+        self.0.wc_flags.contains(WcFlags::WITH_INV).then_some(self.0.imm_data_or_rkey)
     }
 
     /// The number of the QP that sent a datagram.
     #[inline]
     pub fn source_qp(&self) -> Option<u32> {
-        self.0.extras.contains(Extras::GRH).then_some(self.0.source_qp)
+        self.0.wc_flags.contains(WcFlags::GRH).then_some(self.0.src_qp)
     }
 
     /// Who sent a datagram, if the first buffer has its whole GRH.

@@ -1,4 +1,5 @@
 //! Completion queues, and the channels that wake their pollers.
+#![expect(unsafe_code, reason = "an exclusive borrow stands for the owner of the CQ's lock")]
 
 use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -9,9 +10,11 @@ use super::completion::Completion;
 use super::context::Context;
 use super::stage::Loan;
 use crate::abi::uverbs::CompletionEvent;
+use crate::cq::completion::WorkCompletion;
 use crate::cq::poller::Poller;
 use crate::error::{Error, Result};
 use crate::kernel::events::{Deadline, EventFile};
+use crate::queue::lock::{Guard, User};
 use crate::resource::cq::{Cq, CqRequirements};
 
 /// Where requests come back. It has one owner, so polling takes no lock.
@@ -19,7 +22,6 @@ use crate::resource::cq::{Cq, CqRequirements};
 /// It must be deep enough for every request that can be outstanding on it, and one more for each
 /// QP, which the adapter uses when that fails. Otherwise it overflows.
 pub struct CompletionQueue {
-    pub(super) poller: Poller<Loan>,
     pub(super) cq: Arc<Cq<Loan>>,
     channel: Option<CompletionChannel>,
     context: Context,
@@ -93,9 +95,9 @@ impl CompletionQueue {
         let user_handle = context.async_events().new_handle();
         let fd = channel.as_ref().map(|channel| channel.as_fd().as_raw_fd());
         let wanted = CqRequirements { depth, channel: fd, vector, user_handle, allocator: None };
-        let (cq, poller) = Cq::create(context.resources(), &wanted)?;
+        let cq = Cq::create(context.resources(), &wanted)?;
         context.async_events().watch(user_handle, &cq);
-        Ok(Self { poller, cq, channel, context: context.clone() })
+        Ok(Self { cq, channel, context: context.clone() })
     }
 
     /// The number by which events name it.
@@ -105,7 +107,7 @@ impl CompletionQueue {
 
     /// How many completions it holds.
     pub fn depth(&self) -> u32 {
-        self.poller.depth()
+        self.cq.depth()
     }
 
     /// The channel that it was made on.
@@ -118,65 +120,108 @@ impl CompletionQueue {
     /// Each request that is signalled, fails or has a buffer gives one, in order within its queue.
     /// An error means that the adapter wrote a CQE that makes no sense; polling can go on.
     #[inline(always)]
-    #[expect(clippy::redundant_closure, reason = "only a closure can be made to inline")]
+    #[doc(alias = "ibv_poll_cq")]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        if self.poller.ring_comes_first()
-            && let Some(completion) = self.poller.poll_routinely(
-                #[inline(always)]
-                |retired| Completion::new(retired),
-            )
-        {
-            return Ok(Some(completion));
-        }
-        if self.poller.is_idle() {
+        if self.cq.shared.is_idle() {
             return Ok(None);
         }
-        // Built here from a value of its own, the result can stay in the caller's registers.
-        let retired = self.poller.poll_or_idle()?;
-        Ok(retired.map(
-            #[inline(always)]
-            |retired| Completion::new(retired),
-        ))
+        let mut found = None;
+        // SAFETY: the borrow is exclusive, and the guard ends before it.
+        if let Some(mut poller) = self.cq.poller.lock_fast(unsafe { User::owner() }) {
+            poller.poll_fast(
+                1,
+                #[inline(always)]
+                |wc| std::mem::forget(found.replace(Completion::new(wc))),
+            );
+        }
+        if found.is_none() {
+            found = self.poll_slow()?.map(Completion::new);
+        }
+        Ok(found)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_slow(&mut self) -> Result<Option<WorkCompletion<Loan>>> {
+        self.cq.idle();
+        self.poller().poll_slow(true)
+    }
+
+    fn poller(&mut self) -> Guard<'_, Poller<Loan>> {
+        // SAFETY: the borrow is exclusive, and the guard ends before it.
+        self.cq.poller.lock(unsafe { User::owner() })
     }
 
     /// The next completion, or `None` if none comes in time.
     ///
     /// A CQ with a channel sleeps on it and takes its events, so it should have that to itself.
-    /// Any other CQ spins.
+    /// Any other CQ spins. Once a CQ has overflowed, this returns the requests of its QPs as
+    /// flushed, and then fails. It reads no async event.
+    #[doc(alias("rdma_get_send_comp", "rdma_get_recv_comp"))]
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Completion>> {
         let deadline = Deadline::after(timeout);
-        let mut armed = false;
-        loop {
-            if let Some(completion) = self.poll()? {
-                return Ok(Some(completion));
-            }
-            let left = deadline.left();
-            match &self.channel {
-                _ if left.is_zero() => return Ok(None),
-                None => std::thread::yield_now(),
-                // A completion from before the arm may give no event, so poll once more.
-                Some(_) if !armed => {
-                    self.arm();
-                    armed = true;
+        let mut found = self.poll_before_sleep(!timeout.is_zero())?;
+        while found.is_none() && !deadline.left().is_zero() {
+            found = match &self.channel {
+                Some(channel) if channel.next_event(deadline.left())?.is_none() => self.poll()?,
+                Some(_) => self.poll_before_sleep(true)?,
+                None => {
+                    std::thread::yield_now();
+                    self.poll_before_sleep(false)?
                 }
-                Some(channel) => armed = channel.next_event(left)?.is_none(),
+            };
+        }
+        Ok(found)
+    }
+
+    /// The next completion. If there is none and the CQ has a channel, it is armed if asked, so that
+    /// the caller may sleep until the channel has an event. It fails if none can ever come.
+    pub(crate) fn poll_before_sleep(&mut self, arm: bool) -> Result<Option<Completion>> {
+        if let Some(completion) = self.poll()? {
+            return Ok(Some(completion));
+        }
+        let arm = arm && self.channel.is_some();
+        let mut poller = self.poller();
+        let has_overflowed = poller.has_overflowed();
+        if arm && !has_overflowed {
+            poller.arm(false);
+        }
+        drop(poller);
+        // A completion from before the arm may give no event, so poll once more.
+        match self.poll()? {
+            None if has_overflowed => {
+                let (id, depth) = (self.id(), self.depth());
+                let reason =
+                    format!("CQ {id} has overflowed its {depth} entries, and is of no more use");
+                Err(Error::invalid("wait", reason))
             }
+            found => Ok(found),
         }
     }
 
     /// Asks for one event on the channel, at the next completion. Poll again before sleeping.
     pub fn arm(&mut self) {
-        self.poller.arm(false);
+        self.poller().arm(false);
     }
 
     /// As [`arm`](Self::arm), but only for a solicited receive or a failure.
     pub fn arm_solicited(&mut self) {
-        self.poller.arm(true);
+        self.poller().arm(true);
     }
 
     /// Makes it hold at least `depth` completions. Those that are waiting stay, in order.
     pub fn resize(&mut self, depth: u32) -> Result<()> {
-        self.poller.resize(&self.context.resources().sizer, depth)
+        let sizer = self.context.resources().sizer;
+        self.poller().resize(&sizer, depth)
+    }
+}
+
+impl Drop for CompletionQueue {
+    /// Nobody will poll what is waiting, so its buffers are freed, and its SRQs get their room back.
+    fn drop(&mut self) {
+        if !self.cq.object().is_inherited() {
+            self.poller().discard();
+        }
     }
 }
 

@@ -48,7 +48,7 @@ impl Context {
         Ok(Self(Arc::new(Shared { resources, events: AsyncEvents::new(async_fd)?, sysfs })))
     }
 
-    pub(crate) fn resources(&self) -> &context::Context {
+    pub(crate) fn resources(&self) -> &Arc<context::Context> {
         &self.0.resources
     }
 

@@ -91,6 +91,10 @@ impl<T: Held> Subject for Cq<T> {
     fn number(&self) -> u32 {
         self.id
     }
+
+    fn notice(&self, event_type: u32) {
+        self.note_event(event_type);
+    }
 }
 
 /// A context's async events. Its descriptor is readable when one is waiting.

@@ -9,7 +9,7 @@ use super::domain::ProtectionDomain;
 use super::region::{Owner, Registration};
 use crate::abi::access::Access;
 use crate::error::{Error, Refused, Result};
-use crate::wqe::operation::Remote;
+use crate::wqe::header::Remote;
 
 const WORD: usize = size_of::<u64>();
 /// What [`copy_blocks`] moves at a time.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::buffer::{Buffer, Exposed};
 use crate::error::{Refused, Result};
-use crate::wqe::operation::Remote;
+use crate::wqe::header::Remote;
 
 /// A [`Buffer`] that peers may write to. It shows no bytes until it is reclaimed.
 ///

@@ -104,7 +104,7 @@ impl QpConfig {
 /// A queue pair of transport `K`, which is [`Rc`](crate::Rc) or [`Ud`](crate::Ud).
 ///
 /// Its halves can be moved to different threads, and put together again. When both are dropped the
-/// QP is destroyed, and its CQs free the outstanding buffers at their next poll.
+/// QP is destroyed, and its outstanding buffers are freed.
 ///
 /// ```
 /// # use bnxt_re::{QpConfig, QpState, Rc};
@@ -142,7 +142,6 @@ impl ProtectionDomain {
             srq: config.srq.as_ref().map(|shared| &shared.srq),
             capacity: config.capacity,
             signal_all: false,
-            signal_when_full: true,
             allocator: None,
             user_handle,
         };
@@ -219,11 +218,10 @@ impl<K: Transport> QueuePair<K> {
         &mut self,
         cqs: impl IntoIterator<Item = &'a mut CompletionQueue>,
     ) -> Result<Vec<Completion>> {
-        let mut cqs: Vec<_> = cqs.into_iter().collect();
-        self.check_parts("reset", &cqs)?;
-        self.qp().modify(&move_to(QpState::Reset))?;
+        self.check_parts("reset", cqs)?;
+        let outstanding = self.send.qp.clone().reset(&move_to(QpState::Reset), || self.rewind())?;
         self.send.psn_seed = RandomState::new().hash_one(self.send.psn_seed) as u32;
-        Ok(self.reclaim(&mut cqs))
+        Ok(outstanding.into_iter().map(Completion::new).collect())
     }
 
     /// Destroys it, and returns its outstanding requests as [`reset`](Self::reset) does.
@@ -232,18 +230,19 @@ impl<K: Transport> QueuePair<K> {
         mut self,
         cqs: impl IntoIterator<Item = &'a mut CompletionQueue>,
     ) -> Result<Vec<Completion>, Refused<Self>> {
-        let mut cqs: Vec<_> = cqs.into_iter().collect();
-        if let Err(error) =
-            self.check_parts("close", &cqs).and_then(|()| self.qp().object.destroy())
-        {
-            return Err(Refused::new(error, self));
+        let qp = self.send.qp.clone();
+        match self.check_parts("close", cqs).and_then(|()| qp.destroy(|| self.rewind())) {
+            Ok((_, outstanding)) => Ok(outstanding.into_iter().map(Completion::new).collect()),
+            Err(error) => Err(Refused::new(error, self)),
         }
-        let outstanding = self.reclaim(&mut cqs);
-        cqs.iter_mut().for_each(|cq| cq.poller.detach(self.qp().handle));
-        Ok(outstanding)
     }
 
-    fn check_parts(&self, verb: &'static str, cqs: &[&mut CompletionQueue]) -> Result<()> {
+    fn check_parts<'a>(
+        &self,
+        verb: &'static str,
+        cqs: impl IntoIterator<Item = &'a mut CompletionQueue>,
+    ) -> Result<()> {
+        let cqs: Vec<_> = cqs.into_iter().collect();
         if !Arc::ptr_eq(&self.send.qp, &self.recv.qp) {
             return Err(Error::invalid(verb, "the send and receive queues are of different QPs"));
         }
@@ -253,17 +252,9 @@ impl<K: Transport> QueuePair<K> {
         }
     }
 
-    /// The device has stopped, and the borrows show that no poster or poller is at work.
-    fn reclaim(&mut self, cqs: &mut [&mut CompletionQueue]) -> Vec<Completion> {
+    fn rewind(&mut self) {
         self.send.ring.rewind();
         self.recv.ring.rewind();
-        let mut outstanding = Vec::new();
-        for own in self.qp().cqs() {
-            for given in cqs.iter_mut().filter(|given| Arc::ptr_eq(own, &given.cq)) {
-                outstanding.extend(given.poller.purge(self.qp().handle));
-            }
-        }
-        outstanding.into_iter().map(Completion::new).collect()
     }
 }
 

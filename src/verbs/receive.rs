@@ -9,9 +9,9 @@ use super::completion::Completion;
 use super::domain::ProtectionDomain;
 use super::stage::Loan;
 use crate::abi::qp_state::QpState;
-use crate::cq::retired::Retired;
 use crate::error::{Refused, Result};
-use crate::queue::recv::RecvRing;
+use crate::queue::lock::User;
+use crate::queue::recv::{PostRecv, RecvRing};
 use crate::resource::qp_control::{Qp, move_to};
 use crate::resource::srq::{Srq, SrqRequirements};
 use crate::wqe::payload::Sge;
@@ -24,9 +24,6 @@ pub struct RecvQueue {
     pub(super) qp: Arc<Qp<Loan>>,
     pub(super) pd: usize,
 }
-
-// SAFETY: through a shared reference the ring is only read.
-unsafe impl Sync for RecvQueue {}
 
 impl RecvQueue {
     /// The number of its QP.
@@ -47,23 +44,7 @@ impl RecvQueue {
     /// Offers a buffer for one message. It comes back with the completion, or at once with the error.
     #[inline(always)]
     pub fn post(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused<Buffer>> {
-        let ring = &mut self.ring;
-        // SAFETY: the list is the buffer's, which the queue keeps until the request retires.
-        unsafe {
-            let left = buffer.offer_routinely(
-                self.pd,
-                Buffer::recv_sge,
-                #[inline(always)]
-                |list, loan| ring.stage_routinely(id, list, loan),
-            );
-            if let Some(buffer) = left {
-                buffer.offer("post_recv", self.pd, Buffer::recv_sge, |list, loan| {
-                    ring.stage(id, list, loan)
-                })?;
-            }
-        }
-        self.ring.commit();
-        Ok(())
+        buffer.post_recv(id, &mut self.ring, self.pd)
     }
 
     /// Posts a receive with no buffer, for a write with an immediate or a send of no bytes.
@@ -120,29 +101,13 @@ impl SharedRecvQueue {
 
     /// How many more receives fit.
     pub fn room(&self) -> u32 {
-        self.srq.ring.lock().room()
+        self.srq.ring.lock(User::this_thread()).room()
     }
 
     /// As [`RecvQueue::post`].
     #[inline(always)]
     pub fn post(&self, id: u64, buffer: Buffer) -> Result<(), Refused<Buffer>> {
-        let (pd, ring) = (self.pd.identity(), &mut *self.srq.ring.lock());
-        // SAFETY: the list is the buffer's, which the queue keeps until the request retires.
-        unsafe {
-            let left = buffer.offer_routinely(
-                pd,
-                Buffer::recv_sge,
-                #[inline(always)]
-                |list, loan| ring.stage_routinely(id, list, loan),
-            );
-            if let Some(buffer) = left {
-                buffer.offer("post_srq_recv", pd, Buffer::recv_sge, |list, loan| {
-                    ring.stage(id, list, loan)
-                })?;
-            }
-        }
-        ring.commit();
-        Ok(())
+        buffer.post_recv(id, &mut *self.srq.ring.lock(User::this_thread()), self.pd.identity())
     }
 
     /// Posts a receive with no buffer, for a write with an immediate or a send of no bytes.
@@ -159,7 +124,7 @@ impl SharedRecvQueue {
     /// allocated, and nothing may refer to it.
     #[inline(always)]
     pub unsafe fn post_raw(&self, id: u64, list: &[Sge]) -> Result<()> {
-        let mut ring = self.srq.ring.lock();
+        let mut ring = self.srq.ring.lock(User::this_thread());
         // SAFETY: passed on to the caller.
         unsafe { ring.stage(id, list, None) }?;
         ring.commit();
@@ -181,11 +146,10 @@ impl SharedRecvQueue {
     ///
     /// This fails while a QP uses it or it has a clone.
     pub fn close(self) -> Result<Vec<Completion>, Refused<Self>> {
-        if let Err(error) = self.srq.destroy_if_unshared() {
-            return Err(Refused::new(error, self));
+        match self.srq.destroy_if_unshared() {
+            Ok(left) => Ok(left.into_iter().map(Completion::new).collect()),
+            Err(error) => Err(Refused::new(error, self)),
         }
-        let left = self.srq.ring.lock().drain();
-        Ok(left.into_iter().map(Retired::never_received).map(Completion::new).collect())
     }
 }
 

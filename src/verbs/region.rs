@@ -12,7 +12,7 @@ use crate::error::{Error, Refused, Result};
 use crate::kernel::commands::DmaBuf;
 use crate::kernel::object::Object;
 use crate::queue::memory::Pages;
-use crate::wqe::operation::Remote;
+use crate::wqe::header::Remote;
 
 /// A registration of memory that the caller manages, for the raw layer. Dropping it deregisters.
 ///

@@ -6,9 +6,9 @@ use super::buffer::{Buffer, FrozenBuffer};
 use super::route::AddressHandle;
 use crate::abi::hardware::wqe_flag;
 use crate::abi::qp_state::QpType;
+use crate::cq::completion::opcode_of;
 use crate::error::Refused;
-use crate::queue::send::Head;
-use crate::wqe::operation::{Operation, Remote};
+use crate::wqe::header::{Header, Remote, SendWr};
 use crate::wqe::payload::Sge;
 
 /// Reliable connected: one peer; sends, writes, reads and atomics.
@@ -86,28 +86,31 @@ pub(super) mod sealed {
 #[doc(alias("ibv_send_wr", "wr"))]
 #[must_use = "a request does nothing until it is posted"]
 pub struct Request<K, D> {
-    pub(super) head: Head,
+    pub(super) wr: SendWr,
     pub(super) data: D,
     transport: PhantomData<K>,
 }
 
 impl<K, D> std::fmt::Debug for Request<K, D> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Request").field(&self.head.id).field(&self.head.operation.opcode).finish()
+        f.debug_tuple("Request")
+            .field(&self.wr.wr_id)
+            .field(&opcode_of(self.wr.header.fields().wqe_type))
+            .finish()
     }
 }
 
 impl<K, D: Clone> Clone for Request<K, D> {
     fn clone(&self) -> Self {
-        Self { head: self.head, data: self.data.clone(), transport: PhantomData }
+        Self { wr: self.wr, data: self.data.clone(), transport: PhantomData }
     }
 }
 
 impl<K, D> Request<K, D> {
     #[inline(always)]
-    fn new(operation: Operation, data: D) -> Self {
+    fn new(header: Header, data: D) -> Self {
         Self {
-            head: Head { id: 0, operation, flags: wqe_flag::SIGNAL },
+            wr: SendWr { wr_id: 0, header: header.with(wqe_flag::SIGNAL) },
             data,
             transport: PhantomData,
         }
@@ -119,9 +122,8 @@ impl<K, D> Request<K, D> {
         self,
         post: impl FnOnce(Self) -> Result<(), Refused<D>>,
     ) -> Result<(), Refused<Self>> {
-        let head = self.head;
-        post(self)
-            .map_err(|refused| refused.map(|data| Self { head, data, transport: PhantomData }))
+        let wr = self.wr;
+        post(self).map_err(|refused| refused.map(|data| Self { wr, data, transport: PhantomData }))
     }
 
     /// Gives up a request that was not posted, and returns its data.
@@ -133,7 +135,7 @@ impl<K, D> Request<K, D> {
     #[doc(alias = "wr_id")]
     #[inline(always)]
     pub fn id(mut self, id: u64) -> Self {
-        self.head.id = id;
+        self.wr.wr_id = id;
         self
     }
 
@@ -141,13 +143,13 @@ impl<K, D> Request<K, D> {
     #[inline(always)]
     #[doc(alias = "IBV_SEND_SIGNALED")]
     pub fn unsignaled(mut self) -> Self {
-        self.head.flags &= !wqe_flag::SIGNAL;
+        self.wr.header = self.wr.header.unsignaled();
         self
     }
 
     #[cfg(feature = "tokio")]
     pub(crate) fn signaled(mut self) -> Self {
-        self.head.flags |= wqe_flag::SIGNAL;
+        self.wr.header = self.wr.header.with(wqe_flag::SIGNAL);
         self
     }
 
@@ -155,7 +157,7 @@ impl<K, D> Request<K, D> {
     #[inline(always)]
     #[doc(alias = "IBV_SEND_SOLICITED")]
     pub fn solicited(mut self) -> Self {
-        self.head.flags |= wqe_flag::SOLICITED;
+        self.wr.header = self.wr.header.with(wqe_flag::SOLICITED);
         self
     }
 }
@@ -165,14 +167,14 @@ impl<D> Request<Rc, D> {
     #[inline(always)]
     #[doc(alias("IBV_WR_SEND", "ibv_wr_send"))]
     pub fn send(data: D) -> Self {
-        Self::new(Operation::send(), data)
+        Self::new(Header::send(), data)
     }
 
     /// Sends `data`, and a number that the peer finds in its completion.
     #[inline(always)]
     #[doc(alias("IBV_WR_SEND_WITH_IMM", "ibv_wr_send_imm"))]
     pub fn send_with_immediate(data: D, immediate: u32) -> Self {
-        Self::new(Operation::send_with_immediate(immediate), data)
+        Self::new(Header::send_with_immediate(immediate), data)
     }
 
     /// A send that invalidates one of the peer's remote keys.
@@ -183,14 +185,14 @@ impl<D> Request<Rc, D> {
     #[inline(always)]
     #[doc(alias("IBV_WR_SEND_WITH_INV", "ibv_wr_send_inv"))]
     pub fn send_with_invalidate(data: D, rkey: u32) -> Self {
-        Self::new(Operation::send_with_invalidate(rkey), data)
+        Self::new(Header::send_with_invalidate(rkey), data)
     }
 
     /// Writes `data` to the peer's memory.
     #[inline(always)]
     #[doc(alias("IBV_WR_RDMA_WRITE", "ibv_wr_rdma_write"))]
     pub fn write(data: D, to: Remote) -> Self {
-        Self::new(Operation::write(to), data)
+        Self::new(Header::write(to), data)
     }
 
     /// Writes `data` to the peer's memory, and then completes one of its receives with a number.
@@ -198,14 +200,14 @@ impl<D> Request<Rc, D> {
     #[inline(always)]
     #[doc(alias("IBV_WR_RDMA_WRITE_WITH_IMM", "ibv_wr_rdma_write_imm"))]
     pub fn write_with_immediate(data: D, to: Remote, immediate: u32) -> Self {
-        Self::new(Operation::write_with_immediate(to, immediate), data)
+        Self::new(Header::write_with_immediate(to, immediate), data)
     }
 
     /// Holds the request back until earlier reads and atomics are done.
     #[inline(always)]
     #[doc(alias = "IBV_SEND_FENCE")]
     pub fn fenced(mut self) -> Self {
-        self.head.flags |= wqe_flag::FENCE;
+        self.wr.header = self.wr.header.with(wqe_flag::FENCE);
         self
     }
 }
@@ -215,21 +217,21 @@ impl<D: Target> Request<Rc, D> {
     #[inline(always)]
     #[doc(alias("IBV_WR_RDMA_READ", "ibv_wr_rdma_read"))]
     pub fn read(into: D, from: Remote) -> Self {
-        Self::new(Operation::read(from), into)
+        Self::new(Header::read(from), into)
     }
 
     /// Sets the peer's word to `swap` if it is `compare`. The first 8 bytes of `old` get what it was.
     #[inline(always)]
     #[doc(alias("IBV_WR_ATOMIC_CMP_AND_SWP", "ibv_wr_atomic_cmp_swp"))]
     pub fn compare_swap(old: D, word: Remote, compare: u64, swap: u64) -> Self {
-        Self::new(Operation::compare_swap(word, compare, swap), old)
+        Self::new(Header::compare_swap(word, compare, swap), old)
     }
 
     /// Adds to the peer's word. The first 8 bytes of `old` get what it was.
     #[inline(always)]
     #[doc(alias("IBV_WR_ATOMIC_FETCH_AND_ADD", "ibv_wr_atomic_fetch_add"))]
     pub fn fetch_add(old: D, word: Remote, addend: u64) -> Self {
-        Self::new(Operation::fetch_add(word, addend), old)
+        Self::new(Header::fetch_add(word, addend), old)
     }
 }
 
@@ -240,7 +242,7 @@ impl<D> Request<Ud, D> {
     #[inline(always)]
     #[doc(alias = "ibv_wr_set_ud_addr")]
     pub fn datagram(data: D, to: &AddressHandle, qp_number: u32, qkey: u32) -> Self {
-        Self::new(Operation::send().addressed(to.id, qp_number, qkey), data)
+        Self::new(Header::send().addressed(to.id, qp_number, qkey), data)
     }
 
     /// Sends a [datagram](Self::datagram), and a number that the peer finds in its completion.
@@ -252,6 +254,6 @@ impl<D> Request<Ud, D> {
         qkey: u32,
         immediate: u32,
     ) -> Self {
-        Self::new(Operation::send_with_immediate(immediate).addressed(to.id, qp_number, qkey), data)
+        Self::new(Header::send_with_immediate(immediate).addressed(to.id, qp_number, qkey), data)
     }
 }

@@ -26,9 +26,6 @@ pub struct SendQueue<K> {
     pub(super) transport: PhantomData<K>,
 }
 
-// SAFETY: through a shared reference the ring is only read.
-unsafe impl<K: Sync> Sync for SendQueue<K> {}
-
 impl<K> SendQueue<K> {
     /// The number of its QP.
     pub fn qp_number(&self) -> u32 {
@@ -47,16 +44,12 @@ impl<K> SendQueue<K> {
 
     /// Posts a request. A buffer comes back with the completion, or at once with the error.
     ///
-    /// If the queue would fill with unsignalled requests alone, the adapter is asked for a CQE, so
-    /// polling always makes room.
+    /// A long run of unsignalled requests gets a CQE all the same. So polling always makes room for
+    /// half the queue, and for a batch as long as any before it.
     #[inline(always)]
     pub fn post<D: Data>(&mut self, request: Request<K, D>) -> Result<(), Refused<D>> {
-        request.data.stage(request.head, &mut self.ring, self.pd.identity())?;
-        if D::INLINE {
-            self.ring.commit()
-        } else {
-            self.ring.commit_by_doorbell()
-        }
+        request.data.stage(request.wr, &mut self.ring, self.pd.identity())?;
+        self.commit(1);
         Ok(())
     }
 
@@ -87,9 +80,15 @@ impl<K> SendQueue<K> {
     #[inline(always)]
     pub unsafe fn post_raw(&mut self, request: Request<K, &[Sge]>) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { self.ring.stage_list(request.head, request.data, None) }?;
-        self.ring.commit_by_doorbell();
+        unsafe { self.ring.stage(request.wr, request.data, None) }?;
+        self.commit(1);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn commit(&mut self, requests: u32) {
+        self.ring.signal_if_due(requests);
+        self.ring.commit();
     }
 
     /// Starts a batch of requests that share one doorbell.
@@ -112,7 +111,7 @@ impl<K> Batch<'_, K> {
     /// Adds a request, as [`SendQueue::post`] would. After a refusal the batch is as it was.
     #[inline(always)]
     pub fn add<D: Data>(&mut self, request: Request<K, D>) -> Result<(), Refused<D>> {
-        request.data.stage(request.head, &mut self.queue.ring, self.queue.pd.identity())
+        request.data.stage(request.wr, &mut self.queue.ring, self.queue.pd.identity())
     }
 
     /// Adds a request. A refusal holds the whole request, as that of [`SendQueue::try_post`] does.
@@ -137,14 +136,14 @@ impl<K> Batch<'_, K> {
     #[inline(always)]
     pub unsafe fn add_raw(&mut self, request: Request<K, &[Sge]>) -> Result<()> {
         // SAFETY: passed on to the caller.
-        Ok(unsafe { self.queue.ring.stage_list(request.head, request.data, None) }?)
+        Ok(unsafe { self.queue.ring.stage(request.wr, request.data, None) }?)
     }
 
     /// Hands the requests to the adapter.
     #[inline(always)]
     pub fn commit(self) {
-        if self.queue.ring.staged_since(&self.start) > 0 {
-            self.queue.ring.commit();
+        if let length @ 1.. = self.queue.ring.staged_since(&self.start) {
+            self.queue.commit(length);
         }
         std::mem::forget(self);
     }

@@ -1,5 +1,5 @@
 //! WQE builders, and the PSN and MSN entries that go with them.
 
-pub mod operation;
+pub mod header;
 pub mod payload;
 pub mod retransmit;

@@ -1,11 +1,22 @@
 //! What follows a WQE's header: a scatter list, or the data itself.
 #![expect(unsafe_code, reason = "writes into rings")]
 
-use crate::abi::hardware::{HEADER_SLOTS, MAX_SGES, SLOT_BYTES, Slot, WqeHeader, WqeSge, wqe_type};
+use crate::abi::hardware::{MAX_SGES, SLOT_BYTES, Slot, WqeSge};
 use crate::error::{Error, Result};
 
 /// One entry of a scatter list: a range of registered memory.
+///
+/// ```
+/// # let pd = bnxt_re_sim::Adapter::new(bnxt_re_sim::Profile::P7).open()?.alloc_pd()?;
+/// let mut memory = [0; 64];
+/// let address = memory.as_ptr() as u64;
+/// // SAFETY: the memory outlives the region, and no request is posted on it.
+/// let region = unsafe { pd.register(&mut memory[..], bnxt_re::Access::LOCAL_WRITE) }?;
+/// let second_half = bnxt_re::Sge { address: address + 32, length: 32, lkey: region.lkey() };
+/// # Ok::<(), bnxt_re::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[doc(alias = "ibv_sge")]
 #[repr(C)]
 pub struct Sge {
     /// Its first byte.
@@ -16,185 +27,194 @@ pub struct Sge {
     pub lkey: u32,
 }
 
-/// What is wrong with a request. Unlike an [`Error`], it costs nothing to make and drop.
-#[derive(Clone, Copy)]
+impl Sge {
+    /// Writes it to a WQE, whose key comes before its length.
+    ///
+    /// # Safety
+    /// The slot must be writable.
+    #[inline(always)]
+    pub unsafe fn write(self, to: *mut Slot) {
+        let Self { address, length, lkey } = self;
+        // SAFETY: passed on to the caller.
+        unsafe { to.cast::<WqeSge>().write(WqeSge { address, lkey, length }) };
+    }
+}
+
+/// Why a request was not written. Unlike an [`Error`], it costs nothing to make and drop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
-    Limit { attribute: &'static str, value: u64, limit: u32 },
+    /// The queue is full, or has something to see to that only the slow path does.
+    NoRoom,
+    Limit {
+        attribute: &'static str,
+        value: u64,
+        limit: u32,
+    },
     Invalid(&'static str),
+    Unsupported(&'static str),
 }
 
 impl Fault {
     #[inline(always)]
     pub fn unless_at_most(attribute: &'static str, value: u64, limit: u32) -> Result<(), Self> {
-        if value <= limit.into() { Ok(()) } else { Err(Self::Limit { attribute, value, limit }) }
+        if value > limit.into() {
+            std::hint::cold_path();
+            return Err(Self::Limit { attribute, value, limit });
+        }
+        Ok(())
     }
 
-    pub fn in_verb(self, verb: &'static str) -> Error {
+    /// The error of a verb on a queue that holds `depth` requests.
+    #[cold]
+    pub fn into_error(self, verb: &'static str, depth: u32) -> Error {
         match self {
+            Self::NoRoom => Error::QueueFull { verb, depth },
             Self::Limit { attribute, value, limit } => {
                 Error::limit(verb, attribute, value, limit.into())
             }
             Self::Invalid(reason) => Error::invalid(verb, reason),
+            Self::Unsupported(reason) => Error::unsupported(verb, reason),
         }
     }
 }
 
-/// How much one WQE of a queue may carry.
+/// How much one WQE of a queue may carry. Every queue takes one SGE.
 #[derive(Clone, Copy)]
 pub struct PayloadLimits {
     pub sges: u32,
     pub inline_bytes: u32,
 }
 
+impl PayloadLimits {
+    #[inline(always)]
+    pub fn check_sges(&self, count: usize) -> Result<(), Fault> {
+        Fault::unless_at_most("the number of SGEs", count as u64, self.sges)
+    }
+}
+
+/// The size of a payload that has been written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Written {
+    pub slots: u32,
+    /// The message's length in bytes.
+    pub length: u64,
+    pub is_inline: bool,
+}
+
 /// # Safety
-/// `write` must fill no more slots than `measure` returned, and that must be within the limits.
-pub unsafe trait Payload {
-    fn is_inline(&self) -> bool;
-
-    /// Its size in slots, and the message's length in bytes.
-    fn measure(&self, limits: PayloadLimits) -> Result<(u32, u64), Fault>;
-
+/// `write` must stay within the limits, and return how many slots it has filled.
+pub unsafe trait Payload: Copy {
+    /// Checks the payload as it writes it. A refusal may leave anything in the slots.
+    ///
     /// # Safety
-    /// `measure` must have succeeded, `to` have room for as many slots as it returned, and inline
-    /// pieces be readable.
-    unsafe fn write(&self, to: *mut Slot);
+    /// `to` must have room for what the limits allow, and what the payload points to be readable.
+    unsafe fn write(self, to: *mut Slot, limits: &PayloadLimits) -> Result<Written, Fault>;
+}
+
+/// A scatter list as C gives it, whose count has not been checked.
+#[derive(Clone, Copy)]
+pub struct SgList {
+    pub start: *const Sge,
+    pub count: usize,
 }
 
 // SAFETY: one slot for each entry.
-unsafe impl Payload for [Sge] {
+unsafe impl Payload for SgList {
     #[inline(always)]
-    fn is_inline(&self) -> bool {
-        false
-    }
-
-    #[inline(always)]
-    fn measure(&self, limits: PayloadLimits) -> Result<(u32, u64), Fault> {
-        check_sge_count(self.len(), limits.sges)?;
-        Ok((self.len() as u32, self.iter().map(|sge| u64::from(sge.length)).sum()))
-    }
-
-    #[inline(always)]
-    unsafe fn write(&self, to: *mut Slot) {
-        for (i, &Sge { address, length, lkey }) in self.iter().enumerate() {
-            // SAFETY: the caller has room for every entry.
-            unsafe { to.add(i).cast::<WqeSge>().write(WqeSge { address, lkey, length }) };
+    unsafe fn write(self, to: *mut Slot, limits: &PayloadLimits) -> Result<Written, Fault> {
+        limits.check_sges(self.count)?;
+        let mut written = Written { slots: self.count as u32, length: 0, is_inline: false };
+        // Setting up a loop would cost more than the one or two entries that most lists have.
+        macro_rules! copy {
+            ($($index:literal)*) => {
+                const { assert!([$($index),*].len() == MAX_SGES) };
+                $(if self.count == $index {
+                    return Ok(written);
+                }
+                // SAFETY: the list has this entry, and the limits allow it.
+                unsafe {
+                    let sge = self.start.add($index).read();
+                    sge.write(to.add($index));
+                    written.length += u64::from(sge.length);
+                })*
+            };
         }
+        copy!(0 1 2 3 4 5 6 7 8 9 10 11 12);
+        Ok(written)
     }
 }
 
-#[inline(always)]
-pub fn check_sge_count(count: usize, limit: u32) -> Result<(), Fault> {
-    // Every queue takes one entry, so the compiler can drop the check where there is just one.
-    if count <= 1 {
-        Ok(())
-    } else {
-        Fault::unless_at_most("the number of SGEs", count as u64, limit)
+// SAFETY: it is an `SgList`.
+unsafe impl Payload for &[Sge] {
+    #[inline(always)]
+    unsafe fn write(self, to: *mut Slot, limits: &PayloadLimits) -> Result<Written, Fault> {
+        // SAFETY: passed on to the caller.
+        unsafe { SgList { start: self.as_ptr(), count: self.len() }.write(to, limits) }
     }
 }
 
-/// A run of bytes to send inline.
-///
-/// # Safety
-/// `length` must give the same answer each time.
-pub unsafe trait Piece {
-    fn length(&self) -> usize;
-
-    fn start(&self) -> *const u8;
-}
-
-// SAFETY: a slice keeps its length.
-unsafe impl Piece for &[u8] {
+// SAFETY: every queue takes one SGE.
+unsafe impl Payload for Sge {
     #[inline(always)]
-    fn length(&self) -> usize {
-        self.len()
-    }
-
-    #[inline(always)]
-    fn start(&self) -> *const u8 {
-        self.as_ptr()
+    unsafe fn write(self, to: *mut Slot, _: &PayloadLimits) -> Result<Written, Fault> {
+        // SAFETY: passed on to the caller.
+        unsafe { Sge::write(self, to) };
+        Ok(Written { slots: 1, length: self.length.into(), is_inline: false })
     }
 }
 
-// SAFETY: the length is a field.
-unsafe impl Piece for Sge {
-    #[inline(always)]
-    fn length(&self) -> usize {
-        self.length as usize
-    }
+/// Runs of bytes that are joined in the WQE itself, with no gaps.
+#[derive(Clone, Copy)]
+pub struct Inline<Pieces>(pub Pieces);
 
+// SAFETY: each piece is checked against the limit before it is copied.
+unsafe impl<P: IntoIterator<Item: Into<Piece>> + Copy> Payload for Inline<P> {
     #[inline(always)]
-    fn start(&self) -> *const u8 {
-        std::ptr::with_exposed_provenance(self.address as usize)
-    }
-}
-
-/// Pieces that are joined in the WQE itself, with no gaps.
-pub struct Inline<'a, P>(pub &'a [P]);
-
-// SAFETY: the pieces' lengths add up to what was measured.
-unsafe impl<P: Piece> Payload for Inline<'_, P> {
-    #[inline(always)]
-    fn is_inline(&self) -> bool {
-        true
-    }
-
-    #[inline(always)]
-    fn measure(&self, limits: PayloadLimits) -> Result<(u32, u64), Fault> {
-        let length =
-            self.0.iter().fold(0u64, |sum, piece| sum.saturating_add(piece.length() as u64));
-        Fault::unless_at_most("the inline length", length, limits.inline_bytes)?;
-        Ok((length.div_ceil(SLOT_BYTES.into()) as u32, length))
-    }
-
-    #[inline(always)]
-    unsafe fn write(&self, to: *mut Slot) {
-        let mut to = to.cast::<u8>();
-        for piece in self.0 {
-            // SAFETY: the caller has room for all pieces, which is less than 256 bytes.
-            unsafe {
-                copy_short(piece.start(), to, piece.length());
-                to = to.add(piece.length());
+    unsafe fn write(self, to: *mut Slot, limits: &PayloadLimits) -> Result<Written, Fault> {
+        let mut length = 0;
+        for Piece { start, bytes } in self.0.into_iter().map(Into::into) {
+            if bytes > limits.inline_bytes as usize - length {
+                std::hint::cold_path();
+                let lengths = self.0.into_iter().map(|piece| piece.into().bytes as u64);
+                let (value, limit) = (lengths.fold(0, u64::saturating_add), limits.inline_bytes);
+                return Err(Fault::Limit { attribute: "the inline length", value, limit });
             }
+            // SAFETY: the piece fits, and no limit is above 256 bytes.
+            unsafe { copy_short(start, to.cast::<u8>().add(length), bytes) };
+            length += bytes;
         }
+        let slots = length.next_multiple_of(SLOT_BYTES as usize) as u32 / SLOT_BYTES;
+        Ok(Written { slots, length: length as u64, is_inline: true })
     }
 }
 
-/// A payload that has been written out already, to be posted later to the same queue.
-#[derive(Clone, Copy, Default)]
-pub struct Captured {
-    slots: [Slot; MAX_SGES],
-    size: (u32, u64),
-    is_inline: bool,
+/// A run of bytes to send inline, laid out as `ibv_data_buf` is.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Piece {
+    pub start: *const u8,
+    pub bytes: usize,
 }
 
-impl Captured {
-    /// # Safety
-    /// Inline pieces must be readable, and the limits those of the queue that it will be posted to.
-    pub unsafe fn new(
-        limits: PayloadLimits,
-        payload: &(impl Payload + ?Sized),
-    ) -> Result<Self, Fault> {
-        let (size, is_inline) = (payload.measure(limits)?, payload.is_inline());
-        let mut captured = Self { size, is_inline, ..Self::default() };
-        // SAFETY: no queue's limits allow more slots.
-        unsafe { payload.write(captured.slots.as_mut_ptr()) };
-        Ok(captured)
+impl From<&Piece> for Piece {
+    #[inline]
+    fn from(piece: &Piece) -> Self {
+        *piece
     }
 }
 
-// SAFETY: it was measured against the same limits when it was made.
-unsafe impl Payload for Captured {
-    fn is_inline(&self) -> bool {
-        self.is_inline
+impl From<&[u8]> for Piece {
+    #[inline]
+    fn from(bytes: &[u8]) -> Self {
+        Self { start: bytes.as_ptr(), bytes: bytes.len() }
     }
+}
 
-    fn measure(&self, _: PayloadLimits) -> Result<(u32, u64), Fault> {
-        Ok(self.size)
-    }
-
-    unsafe fn write(&self, to: *mut Slot) {
-        // SAFETY: the caller has room for that many.
-        unsafe { to.copy_from_nonoverlapping(self.slots.as_ptr(), self.size.0 as usize) };
+impl From<&Sge> for Piece {
+    #[inline]
+    fn from(sge: &Sge) -> Self {
+        let start = std::ptr::with_exposed_provenance(sge.address as usize);
+        Self { start, bytes: sge.length as usize }
     }
 }
 
@@ -221,26 +241,44 @@ unsafe fn copy_short(from: *const u8, to: *mut u8, length: usize) {
     }
 }
 
-/// Writes a receive WQE, whose completion will carry `tag`.
-///
-/// # Safety
-/// `to` must have room for the header and the list, and for one SGE if the list is empty.
-#[inline(always)]
-pub unsafe fn write_receive(to: *mut Slot, tag: u32, list: &[Sge]) {
-    // The NIC needs one SGE, even if it is empty.
-    const EMPTY: &[Sge] = &[Sge { address: 0, length: 0, lkey: 0 }];
-    let list = if list.is_empty() { EMPTY } else { list };
-    let control = WqeHeader::control(wqe_type::RECEIVE, 0, HEADER_SLOTS + list.len() as u32);
-    // SAFETY: the caller has room. The header's second slot is never anything but zero.
-    unsafe {
-        to.write([control.into(), tag.into()]);
-        list.write(to.add(HEADER_SLOTS as usize));
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use zerocopy::IntoBytes;
+
     use super::*;
+
+    const UNTOUCHED: Slot = [u64::MAX; 2];
+
+    fn write(payload: impl Payload, sges: u32) -> (Result<Written, Fault>, [Slot; 14]) {
+        let mut slots = [UNTOUCHED; MAX_SGES + 1];
+        let limits = PayloadLimits { sges, inline_bytes: sges * SLOT_BYTES };
+        // SAFETY: there is room for the largest payload.
+        (unsafe { payload.write(slots.as_mut_ptr(), &limits) }, slots)
+    }
+
+    #[test]
+    fn a_list_of_any_length_fills_its_slots_and_no_more() {
+        let list: Vec<_> = (0..13).map(|it| Sge { address: it, length: !0, lkey: 7 }).collect();
+        for count in 0..=MAX_SGES {
+            let (written, slots) = write(&list[..count], 13);
+            let length = count as u64 * u64::from(u32::MAX);
+            assert_eq!(written, Ok(Written { slots: count as u32, length, is_inline: false }));
+            assert!((0..).zip(&slots[..count]).all(|(it, slot)| *slot == [it, !0 << 32 | 7]));
+            assert_eq!(slots[count], UNTOUCHED);
+        }
+        assert!(matches!(write(&list[..3], 2).0, Err(Fault::Limit { value: 3, limit: 2, .. })));
+    }
+
+    #[test]
+    fn inline_pieces_are_joined_and_a_refusal_names_their_whole_length() {
+        let pieces: [&[u8]; 4] = [b"hello", b"", b", wide world", b"!"];
+        let (written, slots) = write(Inline(pieces), 2);
+        assert_eq!(written, Ok(Written { slots: 2, length: 18, is_inline: true }));
+        assert_eq!(&slots.as_bytes()[..19], b"hello, wide world!\xff");
+        let (refused, slots) = write(Inline(pieces), 1);
+        assert!(matches!(refused, Err(Fault::Limit { value: 18, limit: 16, .. })));
+        assert_eq!(slots[1], UNTOUCHED);
+    }
 
     #[test]
     fn short_copies_move_exactly_their_bytes() {

@@ -219,7 +219,7 @@ fn an_event_for_a_closed_qp_sends_no_command_with_its_old_handle() {
         let pd = context.alloc_pd().unwrap().into();
         let wanted =
             CqRequirements { depth: 8, channel: None, vector: 0, user_handle: 0, allocator: None };
-        let (cq, _poller) = Cq::<()>::create(&context, &wanted).unwrap();
+        let cq = Cq::<()>::create(&context, &wanted).unwrap();
         let wanted = QpRequirements {
             qp_type: QpType::Ud,
             pd: &pd,
@@ -228,7 +228,6 @@ fn an_event_for_a_closed_qp_sends_no_command_with_its_old_handle() {
             srq: None,
             capacity: <_>::default(),
             signal_all: false,
-            signal_when_full: false,
             user_handle: 0,
             allocator: None,
         };

@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use bnxt_re::queue::shadow::{Record, shadow};
+use bnxt_re::queue::shadow::shadow;
 use fastrand::Rng;
 
 fn follow_the_model(mut random: Rng) {
     let depth = random.u32(0..40);
-    let (memory, mut producer, mut consumer) = shadow::<Option<Arc<()>>>(depth);
+    let (memory, mut producer, mut consumer) = shadow::<u64, Option<Arc<()>>>(depth);
     let (mut published, mut staged, token) = (VecDeque::new(), Vec::new(), Arc::new(()));
     for id in 0..2000 {
         match random.u8(..8) {
@@ -18,8 +18,9 @@ fn follow_the_model(mut random: Rng) {
                 if producer.has_credit() {
                     // SAFETY: there is credit.
                     unsafe {
-                        producer.push(Record { id, ..Record::default() }, Some(token.clone()))
-                    };
+                        producer.next_record().write(id);
+                        producer.push(producer.position(), Some(token.clone()));
+                    }
                     staged.push(id);
                 }
             }
@@ -28,15 +29,15 @@ fn follow_the_model(mut random: Rng) {
                 published.extend(staged.drain(..));
             }
             5 => assert_eq!(producer.pop().flatten().is_some(), staged.pop().is_some()),
-            _ => assert_eq!(consumer.pop().map(|(record, _)| record.id), published.pop_front()),
+            _ => assert_eq!(consumer.pop().map(|(wr_id, _)| wr_id), published.pop_front()),
         }
         let held = published.len() + staged.len();
         assert_eq!(
             (producer.room() as usize, Arc::strong_count(&token)),
             (depth as usize - held, held + 1)
         );
-        let asked = random.u32(..=depth + 1);
-        assert_eq!(consumer.has(asked), asked as usize <= published.len());
+        let age = random.u32(..=depth + 1);
+        assert_eq!(consumer.has(consumer.position() + age), (age as usize) < published.len());
     }
     drop((memory, producer, consumer));
     assert_eq!(Arc::strong_count(&token), 1);

@@ -103,10 +103,10 @@ fn cq_rings_agree_with_the_kernel_up_to_the_limit() {
                 });
                 assert_eq!(end.outcomes(), []);
             }
-            let unknown = terminal.with(wire::CQE_TYPE_BYTE, [5 << 1]);
+            let unknown = wire::Cqe::terminal(u64::MAX, u16::MAX);
             // Only a poller that has kept in step finds this one.
             rig.controls().inject_cqe(qp, bnxt_re_sim::Side::Send, unknown.0);
-            refused(end.cq.poll(), &["type is unknown"]);
+            refused(end.cq.poll(), &["of no QP here"]);
             assert_eq!(rig.events(), []);
         }
     });

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use bnxt_re::WqeMode;
 use bnxt_re::abi::hardware::{
-    DOORBELL_EPOCH, HEADER_SLOTS, MAX_24_BITS, MAX_WQE_SLOTS, STATIC_SLOTS, Slot, WqeHeader,
-    wqe_flag, wqe_type,
+    DOORBELL_EPOCH, HEADER_SLOTS, MAX_24_BITS, MAX_WQE_SLOTS, STATIC_SLOTS, Slot, wqe_flag,
+    wqe_type,
 };
 use bnxt_re::abi::qp_state::QpType;
 use bnxt_re::queue::barrier;
@@ -37,6 +37,11 @@ struct Bare {
     table: MmapRaw,
     shadow: MmapRaw,
     doorbell: MmapRaw,
+}
+
+/// The first word of a WQE.
+fn control(wqe_type: u8, flags: u8, slots: u32) -> u64 {
+    u64::from(wqe_type) | u64::from(flags) << 8 | u64::from(slots) << 16
 }
 
 fn pages(slots: u32) -> MmapRaw {
@@ -125,8 +130,8 @@ impl Bare {
                 store(&self.table, slot / STATIC_SLOTS, entry);
             }
         }
-        let control = WqeHeader::control(kind, flags, used);
-        let header = [[control.into(), length.into()], [remote.address, remote.rkey.into()]];
+        let control = control(kind, flags, used);
+        let header = [[control, length.into()], [remote.address, remote.rkey.into()]];
         let shadow = [id as u64, u64::from(length) | u64::from(slot) << 32];
         self.put(header, data, shadow, if VARIABLE { used } else { STATIC_SLOTS });
     }
@@ -168,8 +173,8 @@ impl Bare {
                 bare.ring_for_sends::<VARIABLE>();
             }),
             Work::Receive | Work::SharedReceive => time(self, BATCH, |bare, id| {
-                let control = WqeHeader::control(wqe_type::RECEIVE, 0, HEADER_SLOTS + 1);
-                let header = [[control.into(), bare.position.into()], [0; 2]];
+                let control = control(wqe_type::RECEIVE, 0, HEADER_SLOTS + 1);
+                let header = [[control, bare.position.into()], [0; 2]];
                 bare.put(header, bare.sge(), [id as u64, 0], bare.entry_slots);
                 bare.ring(bare.position);
             }),

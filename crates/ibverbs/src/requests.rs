@@ -1,8 +1,6 @@
 //! Work requests and completions.
 
 use bnxt_re::Sge;
-use bnxt_re::wqe::payload::Piece;
-use libc::c_void;
 
 c_constants! {
     IBV_WR_RDMA_WRITE = 0;
@@ -45,11 +43,6 @@ c_structs! {
         num_sge: u32,
     }
 
-    struct ibv_data_buf {
-        addr: *mut c_void,
-        length: usize,
-    }
-
     struct ibv_wc {
         wr_id: u64,
         status: u32,
@@ -68,19 +61,6 @@ c_structs! {
 
     struct ibv_poll_cq_attr {
         comp_mask: u32,
-    }
-}
-
-// SAFETY: the length is a field.
-unsafe impl Piece for ibv_data_buf {
-    #[inline(always)]
-    fn length(&self) -> usize {
-        self.length
-    }
-
-    #[inline(always)]
-    fn start(&self) -> *const u8 {
-        self.addr.cast()
     }
 }
 

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use bnxt_re::abi::qp_state::{QpMask, QpType};
 use bnxt_re::abi::uverbs::event;
-use bnxt_re::cq::retired::Extras;
+use bnxt_re::cq::completion::WcFlags;
 use bnxt_re::{Opcode, QpState, Sge, Status};
 
 use super::{attributes, objects, requests, wr};
@@ -83,8 +83,8 @@ fn constants_match_the_headers() {
         WC_REM_INV_REQ_ERR Status::RemoteInvalidRequest, WC_REM_ACCESS_ERR Status::RemoteAccess,
         WC_REM_OP_ERR Status::RemoteOperation, WC_RETRY_EXC_ERR Status::RetryExceeded,
         WC_RNR_RETRY_EXC_ERR Status::RnrRetryExceeded, WC_GENERAL_ERR Status::General,
-        WC_GRH Extras::GRH.bits(), WC_WITH_IMM Extras::IMMEDIATE.bits(),
-        WC_WITH_INV Extras::INVALIDATED.bits(),
+        WC_GRH WcFlags::GRH.bits(), WC_WITH_IMM WcFlags::WITH_IMM.bits(),
+        WC_WITH_INV WcFlags::WITH_INV.bits(),
         QPT_RC QpType::Rc, QPT_UD QpType::Ud, QPT_RAW_PACKET QpType::RawPacket,
         QPS_RESET QpState::Reset, QPS_RTS QpState::ReadyToSend, QPS_ERR QpState::Error,
         EVENT_QP_FATAL event::QP_FATAL, EVENT_QP_REQ_ERR event::QP_REQUEST_ERROR,

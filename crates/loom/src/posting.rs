@@ -1,28 +1,29 @@
-//! Poster and poller on one shadow queue, and several users of one spin lock.
-
-use std::sync::Arc;
+//! Poster and poller on one shadow queue.
 
 use loom::thread::spawn;
 
-use crate::queue::lock::SpinLock;
-use crate::queue::shadow::{Held, Producer, Record, shadow};
+use crate::queue::shadow::{Held, Producer, shadow};
+use crate::sync::heavy_fence;
 
 /// Stages a request, if there is room for it.
-pub fn stage<T: Held>(producer: &mut Producer<T>, id: u64, held: T) -> bool {
-    if !producer.has_credit() {
-        producer.take_credit(u32::MAX);
+pub fn stage<T: Held>(producer: &mut Producer<u64, T>, wr_id: u64, held: T) -> bool {
+    if producer.window() == 0 {
+        producer.set_window(u32::MAX);
     }
     let has_room = producer.has_credit();
     if has_room {
         // SAFETY: there is credit.
-        unsafe { producer.push(Record { id, ..Record::default() }, held) };
+        unsafe {
+            producer.next_record().write(wr_id);
+            producer.push(producer.position(), held);
+        }
     }
     has_room
 }
 
 /// Races `poster`, which returns how many requests it has published, with that many polls. Neither
 /// waits for the other, so loom can try every schedule.
-fn race(depth: u32, polls: u32, poster: fn(&mut Producer<Option<u64>>) -> usize) {
+fn race(depth: u32, polls: u32, poster: fn(&mut Producer<u64, Option<u64>>) -> usize) {
     loom::model(move || {
         let (_, mut producer, mut consumer) = shadow(depth);
         let poster = spawn(move || poster(&mut producer));
@@ -30,11 +31,11 @@ fn race(depth: u32, polls: u32, poster: fn(&mut Producer<Option<u64>>) -> usize)
         let published = poster.join().unwrap();
         retired.extend(std::iter::from_fn(|| consumer.pop()));
         assert_eq!(retired.len(), published);
-        assert!((0..).zip(retired).all(|(id, (record, held))| (record.id, held) == (id, Some(id))));
+        assert!((0..).zip(retired).all(|(wr_id, request)| request == (wr_id, Some(wr_id))));
     });
 }
 
-fn post(producer: &mut Producer<Option<u64>>, id: u64) -> bool {
+fn post(producer: &mut Producer<u64, Option<u64>>, id: u64) -> bool {
     let taken = stage(producer, id, Some(id));
     producer.publish();
     taken
@@ -63,29 +64,23 @@ fn the_poller_never_sees_a_request_that_was_taken_back() {
 fn retiring_several_requests_at_once_frees_them_all() {
     loom::model(|| {
         let (_, mut producer, mut consumer) = shadow(2);
-        let poller = spawn(move || {
-            // SAFETY: two are outstanding.
-            consumer.has(2).then(|| unsafe { (consumer.peek(0).0.id, consumer.retire(1).0.id) })
-        });
+        let poller = spawn(move || consumer.retire(1, |_| false));
         assert!((0..2).all(|id| stage(&mut producer, id, ())));
         producer.publish();
         let reused = (2..4).take_while(|&id| stage(&mut producer, id, ())).count();
         let retired = poller.join().unwrap();
-        assert!(matches!((retired, reused), (None, 0) | (Some((0, 1)), 0 | 2)));
+        assert!(matches!((retired, reused), (None, 0) | (Some((1, ())), 0 | 2)));
     });
 }
 
 #[test]
-fn the_lock_of_an_srq_orders_its_users() {
+fn a_post_that_races_a_move_to_err_is_flushed_or_diverted() {
     loom::model(|| {
-        let lock = Arc::new(SpinLock::new(0));
-        let count_twice = {
-            let lock = lock.clone();
-            move || (0..2).for_each(|_| *lock.lock() += 1)
-        };
-        let other = spawn(count_twice);
-        *lock.lock() += 1;
-        other.join().unwrap();
-        assert_eq!(*lock.lock(), 3);
+        let (shadow, mut producer, mut consumer) = shadow(1);
+        let poster = spawn(move || stage(&mut producer, 0, ()) && producer.publish() != 0);
+        shadow.divert(true);
+        heavy_fence();
+        let is_flushed = consumer.pop().is_some();
+        assert!(poster.join().unwrap() || is_flushed);
     });
 }

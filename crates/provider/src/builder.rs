@@ -1,24 +1,20 @@
 //! The `ibv_wr_*` interface. A batch goes out whole or not at all.
 //!
 //! `wr_start` takes the send queue's lock, and `wr_complete` or `wr_abort` gives it back. A request
-//! is written to the ring as soon as it has its payload and, for a datagram, its address.
+//! is written to the ring as soon as it has its payload. A datagram's address may follow that.
 
-use std::mem::ManuallyDrop;
-
+use bnxt_re::abi::hardware::wqe_type;
 use bnxt_re::abi::qp_state::QpType;
-use bnxt_re::queue::send::{Head, Mark};
-use bnxt_re::wqe::operation::Operation;
-use bnxt_re::wqe::payload::{Captured, Inline, Payload};
+use bnxt_re::queue::lock::User;
+use bnxt_re::wqe::header::{Header, SendWr};
+use bnxt_re::wqe::payload::{Fault, Inline, Payload, Piece, SgList};
 use bnxt_re::{Error, Remote, Sge};
-use libc::{c_int, c_void};
+use libc::c_int;
 
 use crate::c::*;
-use crate::objects::{Batch, Lacks, Qp, Sending};
-use crate::post::{addressed, lacking, list, sge_list, unfit_for_ud};
+use crate::objects::{Lacks, Qp, Sending};
+use crate::post::{LACKING, UNFIT_FOR_UD, ah_id, list};
 use crate::report::refuse;
-
-const VERB: &str = "ibv_wr";
-const NO_PAYLOAD: &[Sge] = &[];
 
 pub fn supported_operations(qp_type: QpType, atomics: bool) -> u32 {
     let sends = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
@@ -50,134 +46,115 @@ pub fn install(qp: &mut ibv_qp_ex) {
     }
 }
 
-impl Batch {
-    pub fn new(start: Mark) -> Self {
-        let head = Head { id: 0, operation: Operation::send(), flags: 0 };
-        Self { start, error: 0, lacks: Lacks::Nothing, head, early: Captured::default() }
-    }
-}
-
 impl Sending {
+    /// Keeps the batch's first error for `wr_complete`, and gives up the request being built.
     #[cold]
     #[inline(never)]
-    fn fail(&mut self, error: Error) {
-        self.batch.lacks = Lacks::Nothing;
+    fn fail(&mut self, error: impl Into<Error>) {
+        self.batch.lacks = Lacks::empty();
         if self.batch.error == 0 {
-            self.batch.error = refuse(error);
+            self.batch.error = refuse(error.into());
         }
-    }
-
-    #[inline(always)]
-    fn begin(&mut self, id: u64, flags: u32, operation: Operation) {
-        let head = Head { id, operation, flags: self.flags.translate(flags) };
-        if self.batch.lacks != Lacks::Nothing || self.is_ud && !operation.suits_datagrams() {
-            return self.begin_carefully(&head.copy());
-        }
-        self.open_request(head);
-    }
-
-    #[inline(always)]
-    fn open_request(&mut self, head: Head) {
-        self.batch.head = head;
-        self.batch.lacks = if self.is_ud { Lacks::Both } else { Lacks::Payload };
     }
 
     #[cold]
     #[inline(never)]
-    fn begin_carefully(&mut self, head: &Head) {
-        if self.batch.lacks != Lacks::Nothing {
-            self.finish_without_payload();
-        }
-        if self.is_ud && !head.operation.suits_datagrams() {
-            return self.fail(unfit_for_ud());
-        }
-        self.open_request(*head);
+    fn fail_for(&mut self, fault: &Fault) {
+        self.fail(fault.into_error("post_send", 0));
     }
 
-    /// A request that was given no payload is an empty message.
+    /// Starts a request. The one before it must be finished.
+    #[inline(always)]
+    fn begin(&mut self, qp: &ibv_qp_ex, header: Header) {
+        if self.is_ud && header.fields().wqe_type > wqe_type::SEND_IMMEDIATE {
+            return self.fail_for(&UNFIT_FOR_UD);
+        }
+        let header = header.with(self.flags.translate(qp.wr_flags));
+        self.batch.wr = SendWr { wr_id: qp.wr_id, header };
+        self.batch.lacks = if self.is_ud { Lacks::all() } else { Lacks::PAYLOAD };
+    }
+
+    /// Ends a request that still lacks something. With no payload, it is an empty message.
     #[cold]
-    fn finish_without_payload(&mut self) {
-        match self.batch.lacks {
+    #[inline(never)]
+    fn finish(&mut self) {
+        if self.batch.lacks.contains(Lacks::ADDRESS) {
+            self.fail_for(&Fault::Invalid("a datagram needs ibv_wr_set_ud_addr"));
+        } else if self.batch.lacks.contains(Lacks::PAYLOAD) {
             // SAFETY: an empty list names no memory.
-            Lacks::Payload => unsafe { self.finish(NO_PAYLOAD) },
-            _ => self.fail(Error::invalid(VERB, "a datagram needs ibv_wr_set_ud_addr")),
+            unsafe { self.set_payload_slow::<&[Sge]>(&[]) };
         }
     }
 
-    #[inline(never)]
-    unsafe fn finish<P: Payload + ?Sized>(&mut self, payload: &P) {
-        self.batch.lacks = Lacks::Nothing;
-        // SAFETY: the program answers for the memory in its request.
-        if let Err(refused) = unsafe { self.ring.stage(self.batch.head, payload, ()) } {
-            self.fail(refused.error);
-        }
-    }
-
+    /// Stages the request being built, if the ring's fast path takes it.
     #[inline(always)]
-    unsafe fn set_payload<P: Payload + ?Sized>(&mut self, payload: &P) {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            match self.batch.lacks {
-                Lacks::Payload => {
-                    match self.ring.stage_routinely(self.batch.head.copy(), payload, ()) {
-                        Ok(()) => self.batch.lacks = Lacks::Nothing,
-                        Err(()) => self.finish(payload),
-                    }
-                }
-                _ => self.keep_payload(payload),
-            }
+    unsafe fn set_payload_fast(&mut self, payload: impl Payload) -> bool {
+        // SAFETY: the program answers for the memory in its request.
+        let is_staged = self.batch.lacks.contains(Lacks::PAYLOAD)
+            && unsafe { self.ring.stage_fast(self.batch.wr, payload, ()) }.is_ok();
+        if is_staged {
+            self.batch.lacks.remove(Lacks::PAYLOAD);
+        }
+        is_staged
+    }
+
+    unsafe fn set_payload_slow<P: Payload>(&mut self, payload: P) {
+        if !self.batch.lacks.contains(Lacks::PAYLOAD) {
+            return self.fail_for(&Fault::Invalid("a payload needs an operation before it"));
+        }
+        self.batch.lacks.remove(Lacks::PAYLOAD);
+        // SAFETY: the program answers for the memory in its request.
+        if let Err(refused) = unsafe { self.ring.stage(self.batch.wr, payload, ()) } {
+            self.fail(refused);
         }
     }
 
-    /// Inline data may be reused at once, so a payload that comes before its address is copied.
-    #[inline(never)]
-    unsafe fn keep_payload<P: Payload + ?Sized>(&mut self, payload: &P) {
-        if self.batch.lacks != Lacks::Both {
-            return self.fail(Error::invalid(VERB, "a payload needs an operation before it"));
-        }
-        // SAFETY: passed on to the caller.
-        match unsafe { Captured::new(self.ring.limits(), payload) } {
-            Ok(early) => (self.batch.early, self.batch.lacks) = (early, Lacks::Address),
-            Err(fault) => self.fail(fault.in_verb(VERB)),
-        }
-    }
-
-    fn set_address(&mut self, datagram: Operation) {
-        self.batch.head.operation = datagram;
-        match self.batch.lacks {
-            Lacks::Both => self.batch.lacks = Lacks::Payload,
-            Lacks::Address => {
-                let early = self.batch.early;
-                // SAFETY: the program answers for the memory in the list that it gave.
-                unsafe { self.finish(&early) }
-            }
-            _ => self.fail(Error::invalid(VERB, "an address needs a send on a UD QP before it")),
-        }
+    /// Leaves no trace of the batch, and returns its error.
+    fn roll_back(&mut self) -> c_int {
+        self.ring.roll_back(&self.batch.start);
+        self.batch.lacks = Lacks::empty();
+        std::mem::take(&mut self.batch.error)
     }
 }
 
-/// The send queue, which `wr_start` has locked.
+/// The send queue of a live QP, between `wr_start` and the batch's end.
 #[inline(always)]
-unsafe fn with_batch(qp: *mut ibv_qp_ex, step: impl FnOnce(&mut Sending)) {
-    // SAFETY: the caller is between `wr_start` and the batch's end.
-    step(&mut ManuallyDrop::new(unsafe { Qp::state(qp.cast()).sending.resume() }));
+unsafe fn sending<'a>(qp: *mut ibv_qp_ex) -> &'a mut Sending {
+    // SAFETY: `wr_start` has kept the lock.
+    unsafe { Qp::state(qp.cast()).sending.assume_locked() }
 }
 
 unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
-    // SAFETY: the QP is live.
-    let mut sending = ManuallyDrop::new(unsafe { Qp::state(qp.cast()).sending.lock() });
-    let Sending { ring, batch, .. } = &mut **sending;
-    batch.start = ring.mark();
+    // SAFETY: the QP is live, and then locked.
+    unsafe {
+        let flag = Qp::state(qp.cast()).sending.lock(User::this_thread()).into_flag();
+        let Sending { ring, batch, .. } = sending(qp);
+        (&raw mut batch.lock).write(Some(flag));
+        batch.start = ring.mark();
+    }
 }
 
 unsafe extern "C" fn wr_complete(qp: *mut ibv_qp_ex) -> c_int {
-    // SAFETY: `wr_start` has kept the lock.
-    let sending = &mut *unsafe { Qp::state(qp.cast()).sending.resume() };
-    if sending.batch.lacks != Lacks::Nothing {
-        sending.finish_without_payload();
+    // SAFETY: the QP is live, and in a batch.
+    let Sending { ring, batch, .. } = unsafe { sending(qp) };
+    let is_whole = batch.lacks.is_empty() && batch.error == 0;
+    if is_whole && ring.staged_since(&batch.start) > 0 && ring.commit_fast() {
+        batch.lock = None;
+        return 0;
     }
+    // SAFETY: it still is.
+    unsafe { complete_slow(qp) }
+}
+
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn complete_slow(qp: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: the QP is live, and in a batch.
+    let sending = unsafe { sending(qp) };
+    let _lock = sending.batch.lock.take();
+    sending.finish();
     if sending.batch.error != 0 {
-        return abandon(sending);
+        return sending.roll_back();
     }
     if sending.ring.staged_since(&sending.batch.start) > 0 {
         sending.ring.commit();
@@ -186,64 +163,74 @@ unsafe extern "C" fn wr_complete(qp: *mut ibv_qp_ex) -> c_int {
 }
 
 unsafe extern "C" fn wr_abort(qp: *mut ibv_qp_ex) {
-    // SAFETY: `wr_start` has kept the lock.
-    abandon(&mut *unsafe { Qp::state(qp.cast()).sending.resume() });
+    // SAFETY: the QP is live, and in a batch.
+    let sending = unsafe { sending(qp) };
+    let _lock = sending.batch.lock.take();
+    sending.roll_back();
 }
 
-/// Leaves no trace of the batch, and returns its error.
-#[cold]
-fn abandon(sending: &mut Sending) -> c_int {
-    let start = sending.batch.start;
-    sending.ring.roll_back(&start);
-    std::mem::replace(&mut sending.batch, Batch::new(start)).error
-}
-
+// In both macros the slow path has the same arguments, so the fast one jumps to it and saves nothing.
 macro_rules! operations {
-    ($($name:ident($($argument:ident: $type:ty),*) => $operation:expr;)*) => {$(
+    ($($name:ident($($argument:ident: $type:ty),*) => $header:expr;)*) => {$(
         unsafe extern "C" fn $name(qp: *mut ibv_qp_ex, $($argument: $type),*) {
+            #[cold]
+            #[inline(never)]
+            unsafe extern "C" fn slow(qp: *mut ibv_qp_ex, $($argument: $type),*) {
+                // SAFETY: the QP is live, and in a batch.
+                unsafe {
+                    sending(qp).finish();
+                    sending(qp).begin(&*qp, $header);
+                }
+            }
             // SAFETY: the QP is live, and in a batch.
-            unsafe { with_batch(qp, |sending| sending.begin((*qp).wr_id, (*qp).wr_flags, $operation)) }
+            unsafe {
+                match sending(qp).batch.lacks.is_empty() {
+                    true => sending(qp).begin(&*qp, $header),
+                    false => slow(qp, $($argument),*),
+                }
+            }
         }
     )*};
-}
-
-operations! {
-    wr_send() => Operation::send();
-    wr_send_imm(immediate: u32) => Operation::send_with_immediate(u32::from_be(immediate));
-    wr_send_inv(rkey: u32) => Operation::send_with_invalidate(rkey);
-    wr_rdma_write(rkey: u32, address: u64) => Operation::write(Remote { address, rkey });
-    wr_rdma_write_imm(rkey: u32, address: u64, immediate: u32) =>
-        Operation::write_with_immediate(Remote { address, rkey }, u32::from_be(immediate));
-    wr_rdma_read(rkey: u32, address: u64) => Operation::read(Remote { address, rkey });
-    wr_atomic_cmp_swp(rkey: u32, address: u64, compare: u64, swap: u64) =>
-        Operation::compare_swap(Remote { address, rkey }, compare, swap);
-    wr_atomic_fetch_add(rkey: u32, address: u64, addend: u64) =>
-        Operation::fetch_add(Remote { address, rkey }, addend);
 }
 
 macro_rules! payloads {
     ($($name:ident($($argument:ident: $type:ty),*) => $payload:expr;)*) => {$(
         unsafe extern "C" fn $name(qp: *mut ibv_qp_ex, $($argument: $type),*) {
+            #[cold]
+            #[inline(never)]
+            unsafe extern "C" fn slow(qp: *mut ibv_qp_ex, $($argument: $type),*) {
+                // SAFETY: the QP is live and in a batch, and the program answers for the memory.
+                unsafe { sending(qp).set_payload_slow($payload) }
+            }
             // SAFETY: the QP is live and in a batch, and the program answers for the memory.
-            unsafe { with_batch(qp, #[inline(always)] |sending| sending.set_payload($payload)) }
+            unsafe {
+                if !sending(qp).set_payload_fast($payload) {
+                    slow(qp, $($argument),*);
+                }
+            }
         }
     )*};
 }
 
-payloads! {
-    wr_set_sge(lkey: u32, address: u64, length: u32) => [Sge { address, length, lkey }].as_slice();
-    wr_set_inline_data(addr: *mut c_void, length: usize) => &Inline(&[ibv_data_buf { addr, length }]);
-    wr_set_inline_data_list(count: usize, pieces: *const ibv_data_buf) => &Inline(list(pieces, count));
+operations! {
+    wr_send() => Header::send();
+    wr_send_imm(immediate: u32) => Header::send_with_immediate(u32::from_be(immediate));
+    wr_send_inv(rkey: u32) => Header::send_with_invalidate(rkey);
+    wr_rdma_write(rkey: u32, address: u64) => Header::write(Remote { address, rkey });
+    wr_rdma_write_imm(rkey: u32, address: u64, immediate: u32) =>
+        Header::write_with_immediate(Remote { address, rkey }, u32::from_be(immediate));
+    wr_rdma_read(rkey: u32, address: u64) => Header::read(Remote { address, rkey });
+    wr_atomic_cmp_swp(rkey: u32, address: u64, compare: u64, swap: u64) =>
+        Header::compare_swap(Remote { address, rkey }, compare, swap);
+    wr_atomic_fetch_add(rkey: u32, address: u64, addend: u64) =>
+        Header::fetch_add(Remote { address, rkey }, addend);
 }
 
-unsafe extern "C" fn wr_set_sge_list(qp: *mut ibv_qp_ex, count: usize, sges: *const Sge) {
-    // SAFETY: the QP is live and in a batch, and the program answers for the memory.
-    unsafe {
-        with_batch(qp, |sending| match sge_list(VERB, sges, count, sending.ring.limits().sges) {
-            Ok(sges) => sending.set_payload(sges),
-            Err(error) => sending.fail(error),
-        });
-    }
+payloads! {
+    wr_set_sge(lkey: u32, address: u64, length: u32) => Sge { address, length, lkey };
+    wr_set_sge_list(count: usize, start: *const Sge) => SgList { start, count };
+    wr_set_inline_data(start: *const u8, bytes: usize) => Inline([Piece { start, bytes }]);
+    wr_set_inline_data_list(count: usize, pieces: *const Piece) => Inline(list(pieces, count));
 }
 
 unsafe extern "C" fn wr_set_ud_addr(
@@ -252,19 +239,27 @@ unsafe extern "C" fn wr_set_ud_addr(
     qp_number: u32,
     qkey: u32,
 ) {
-    // SAFETY: the QP and the handle are live, and the QP is in a batch.
-    unsafe {
-        with_batch(qp, |sending| {
-            match addressed(sending.batch.head.operation, ah, qp_number, qkey) {
-                Ok(datagram) => sending.set_address(datagram),
-                Err(error) => sending.fail(error),
+    // SAFETY: the QP is live and in a batch, and the handle is live or null.
+    let (sending, ah_id) = unsafe { (sending(qp), ah_id(ah)) };
+    let Sending { ring, batch, .. } = sending;
+    match ah_id {
+        Err(fault) => sending.fail_for(&fault),
+        Ok(_) if !batch.lacks.contains(Lacks::ADDRESS) => {
+            sending.fail_for(&Fault::Invalid("an address needs a send on a UD QP before it"));
+        }
+        Ok(ah_id) => {
+            let address = move |header: Header| header.addressed(ah_id, qp_number, qkey);
+            batch.lacks.remove(Lacks::ADDRESS);
+            match batch.lacks.is_empty() {
+                true => ring.amend_last(address),
+                false => batch.wr.header = address(batch.wr.header),
             }
-        });
+        }
     }
 }
 
 /// Stands for the calls that no QP of this adapter has. It ignores their other arguments.
 unsafe extern "C" fn wr_lacking(qp: *mut ibv_qp_ex) {
     // SAFETY: the QP is live, and in a batch.
-    unsafe { with_batch(qp, |sending| sending.fail(lacking())) }
+    unsafe { sending(qp) }.fail_for(&LACKING);
 }

@@ -1,15 +1,12 @@
 //! The extended CQ, which is polled one completion at a time.
 
-use std::mem::{ManuallyDrop, MaybeUninit};
-use std::sync::atomic::Ordering;
-
+use bnxt_re::queue::lock::User;
 use libc::c_int;
 
 use crate::c::*;
 use crate::cq::{CqOptions, create};
-use crate::lock::this_thread;
-use crate::lookout::Sight;
-use crate::objects::{Cq, Pd, Polling};
+use crate::objects::{Cq, Pd};
+use crate::poll::{poll_fast, poll_slow};
 use crate::report::{only_known, pointer};
 
 pub unsafe extern "C" fn create_cq_ex(
@@ -35,7 +32,6 @@ pub unsafe extern "C" fn create_cq_ex(
             depth: (*attr).cqe,
             channel: (*attr).channel.as_ref(),
             vector: (*attr).comp_vector,
-            single_threaded: flags != 0 || pd.is_some_and(|pd| pd.is_single_threaded()),
             pd,
         };
         create(context, options).inspect(|&cq| install(&mut *cq))
@@ -47,7 +43,7 @@ macro_rules! getter {
     ($field:ident -> $type:ty) => {{
         unsafe extern "C" fn get(cq: *mut ibv_cq_ex) -> $type {
             // SAFETY: getters are called between a start that succeeded and the end.
-            ManuallyDrop::new(unsafe { Cq::state(cq).polling.resume() }).current.$field.into()
+            unsafe { Cq::state(cq).iteration.assume_locked().current.$field.into() }
         }
         function!(get)
     }};
@@ -69,22 +65,6 @@ fn install(cq: &mut ibv_cq_ex) {
     cq.read_dlid_path_bits = getter!(dlid_path_bits -> u8);
 }
 
-#[inline(always)]
-unsafe fn advance(cq: *mut ibv_cq_ex, polling: &mut Polling) -> c_int {
-    let Polling { poller, current } = polling;
-    // SAFETY: only whole completions are written through this.
-    let room = unsafe { &mut *std::ptr::from_mut(current).cast::<[MaybeUninit<ibv_wc>; 1]>() };
-    match crate::poll::fill(poller, room) {
-        0 => libc::ENOENT,
-        1 => {
-            // SAFETY: the CQ is live, and these fields are the lock holder's.
-            unsafe { ((*cq).wr_id, (*cq).status) = (current.wr_id, current.status) };
-            0
-        }
-        negative => -negative,
-    }
-}
-
 /// Keeps the lock until `end_poll`, unless it fails.
 unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: Option<&ibv_poll_cq_attr>) -> c_int {
     if attr.is_some_and(|attr| attr.comp_mask != 0) {
@@ -92,13 +72,12 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: Option<&ibv_poll_cq_at
     }
     // SAFETY: the CQ is live. Once locked, it is as after a start that succeeded.
     unsafe {
-        match Cq::state(cq).lookout.look() {
-            Sight::Nothing => return libc::ENOENT,
-            Sight::Cqe => {}
-            Sight::Unclear => Cq::state(cq).lookout.idle(),
+        let state = Cq::state(cq);
+        if state.cq.shared.is_idle() {
+            return libc::ENOENT;
         }
-        std::mem::forget(Cq::state(cq).polling.lock());
-        Cq::state(cq).iterating.store(this_thread(), Ordering::Relaxed);
+        let flag = state.iteration.lock(User::this_thread()).into_flag();
+        (&raw mut state.iteration.assume_locked().lock).write(Some(flag));
         let outcome = next_poll(cq);
         if outcome != 0 {
             end_poll(cq);
@@ -109,13 +88,24 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: Option<&ibv_poll_cq_at
 
 #[inline(never)]
 unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
-    // SAFETY: `start_poll` has kept the lock.
-    unsafe { advance(cq, &mut ManuallyDrop::new(Cq::state(cq).polling.resume())) }
+    // SAFETY: `start_poll` has kept the lock, and the CQ's public fields are its holder's.
+    unsafe {
+        let state = Cq::state(cq);
+        let wc = &raw mut state.iteration.assume_locked().current;
+        let count = match poll_fast(&state.cq, 1, wc) {
+            0 if !state.cq.shared.is_idle() => poll_slow(&state.cq, 1, wc, 0),
+            count => count,
+        };
+        match count {
+            0 => return libc::ENOENT,
+            1 => ((*cq).wr_id, (*cq).status) = ((*wc).wr_id, (*wc).status),
+            negative => return -negative,
+        }
+    }
+    0
 }
 
 unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
     // SAFETY: `start_poll` has kept the lock.
-    let (state, polling) = unsafe { (Cq::state(cq), Cq::state(cq).polling.resume()) };
-    state.iterating.store(0, Ordering::Relaxed);
-    state.lookout.follow(&polling.poller);
+    unsafe { Cq::state(cq).iteration.assume_locked() }.lock = None;
 }

@@ -54,8 +54,8 @@ pub unsafe extern "C" fn alloc_parent_domain(
             let pd = place.as_mut_ptr().cast();
             allocator = Some(Box::new(ProgramAllocator { alloc, free, pd, pd_context }));
         }
-        let thread_domain = (!td.is_null()).then(|| Td::state(td).clone());
-        let parent = Some(Arc::new(ParentDomain { thread_domain, allocator }));
+        let _thread_domain = (!td.is_null()).then(|| Td::state(td).clone());
+        let parent = Some(Arc::new(ParentDomain { _thread_domain, allocator }));
         let state = PdState { object: Pd::state(pd).object.clone(), parent };
         Ok(Context::state(context).adopt_at(place, ibv_pd { context, handle: (*pd).handle }, state))
     })

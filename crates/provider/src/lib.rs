@@ -28,8 +28,6 @@ mod domain;
 mod driver;
 mod flow;
 mod libibverbs;
-mod lock;
-mod lookout;
 mod memory;
 mod objects;
 mod poll;

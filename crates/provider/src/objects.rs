@@ -1,16 +1,16 @@
 //! What lies behind each of the program's pointers.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 use bnxt_re::abi::hardware::wqe_flag;
-use bnxt_re::cq::poller::Poller;
+use bnxt_re::cq::work_queue::SharedRing;
 use bnxt_re::kernel::object::Object;
+use bnxt_re::queue::lock::{Flag, Lock};
 use bnxt_re::queue::memory::Allocator;
 use bnxt_re::queue::recv::RecvRing;
-use bnxt_re::queue::send::{Head, Mark, SendRing};
+use bnxt_re::queue::send::{Mark, SendRing};
 use bnxt_re::resource::{cq, qp_control, srq};
-use bnxt_re::wqe::payload::Captured;
+use bnxt_re::wqe::header::{Header, SendWr};
 use bnxt_re::{Error, Result};
 use libc::c_int;
 
@@ -18,8 +18,6 @@ use crate::c::private::verbs_mr;
 use crate::c::*;
 use crate::context::Wrapper;
 use crate::libibverbs::QP_TAIL_WORDS;
-use crate::lock::QueueLock;
-use crate::lookout::Lookout;
 
 /// A thread domain's state only counts its users.
 pub type Td = Wrapper<ibv_td, Arc<()>>;
@@ -69,16 +67,12 @@ pub struct PdState {
 }
 
 pub struct ParentDomain {
-    /// With a thread domain, the program promises that one thread at a time uses its queues.
-    pub thread_domain: Option<Arc<()>>,
+    /// It changes nothing, since a lock that one thread uses costs next to nothing.
+    pub _thread_domain: Option<Arc<()>>,
     pub allocator: Option<Box<dyn Allocator>>,
 }
 
 impl PdState {
-    pub fn is_single_threaded(&self) -> bool {
-        self.parent.as_ref().is_some_and(|parent| parent.thread_domain.is_some())
-    }
-
     pub fn allocator(&self) -> Option<&dyn Allocator> {
         self.parent.as_ref()?.allocator.as_deref()
     }
@@ -95,21 +89,22 @@ pub struct AhState {
 }
 
 pub struct CqState {
-    pub lookout: Lookout,
-    pub polling: QueueLock<Polling>,
-    /// The thread that is between `start_poll` and `end_poll`, or 0.
-    pub iterating: AtomicUsize,
     pub cq: Arc<cq::Cq<()>>,
+    /// Held from `start_poll` to `end_poll`. The poller's own lock is not, so that the program may
+    /// arm the CQ or destroy a QP meanwhile.
+    pub iteration: Lock<Iteration>,
     pub _pd: Option<PdState>,
 }
 
-pub struct Polling {
-    pub poller: Poller<()>,
-    /// The completion that the extended interface is at.
+/// Where the extended interface of a CQ stands.
+#[derive(Default)]
+pub struct Iteration {
     pub current: ibv_wc,
+    pub lock: Option<Flag<'static>>,
 }
 
 pub struct SrqState {
+    pub ring: SharedRing<()>,
     pub srq: Arc<srq::Srq<()>>,
     pub _pd: PdState,
 }
@@ -121,18 +116,20 @@ pub struct verbs_qp {
     pub tail: [u64; QP_TAIL_WORDS],
 }
 
+#[repr(C, align(64))]
 pub struct QpState {
-    pub sending: QueueLock<Sending>,
-    pub receiving: QueueLock<RecvRing<()>>,
+    pub sending: Lock<Sending>,
+    pub receiving: Lock<RecvRing<()>>,
     pub qp: Arc<qp_control::Qp<()>>,
     pub signal_all: bool,
     pub _pd: PdState,
 }
 
+#[repr(C)]
 pub struct Sending {
-    pub ring: SendRing<()>,
     pub is_ud: bool,
     pub flags: FlagTable,
+    pub ring: SendRing<()>,
     pub batch: Batch,
 }
 
@@ -163,17 +160,23 @@ pub struct Batch {
     /// The first failure. The batch is then rolled back at its end.
     pub error: c_int,
     pub lacks: Lacks,
-    pub head: Head,
-    /// A datagram's payload, if that comes before its address.
-    pub early: Captured,
+    /// The request being built.
+    pub wr: SendWr,
+    pub lock: Option<Flag<'static>>,
 }
 
-/// What the request being built has not been given yet.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Lacks {
-    /// No request is being built.
-    Nothing,
-    Payload,
-    Address,
-    Both,
+impl Batch {
+    pub fn new(start: Mark) -> Self {
+        let wr = SendWr { wr_id: 0, header: Header::send() };
+        Self { start, error: 0, lacks: Lacks::empty(), wr, lock: None }
+    }
+}
+
+bitflags::bitflags! {
+    /// What the request being built has not been given yet.
+    #[derive(Clone, Copy)]
+    pub struct Lacks: u8 {
+        const PAYLOAD = 1;
+        const ADDRESS = 2;
+    }
 }

@@ -2,363 +2,269 @@
 
 use std::hint::cold_path;
 
-use bnxt_re::queue::lock::SpinGuard;
-use bnxt_re::queue::recv::RecvRing;
-use bnxt_re::queue::send::Head;
-use bnxt_re::queue::shared_recv::SharedRecvRing;
-use bnxt_re::wqe::operation::Operation;
-use bnxt_re::wqe::payload::{Inline, check_sge_count};
-use bnxt_re::{Error, Remote, Result, Sge};
+use bnxt_re::abi::hardware::Slot;
+use bnxt_re::queue::lock::{Flag, Lock, User};
+use bnxt_re::queue::recv::PostRecv;
+use bnxt_re::wqe::header::{Header, SendWr};
+use bnxt_re::wqe::payload::{Fault, Inline, Payload, PayloadLimits, SgList, Written};
+use bnxt_re::{Remote, Result};
 use libc::c_int;
 
 use crate::c::*;
 use crate::objects::{Ah, Qp, Sending, Srq, verbs_qp};
 use crate::report::refuse;
 
-const VERB: &str = "post_send";
+pub const UNFIT_FOR_UD: Fault = Fault::Invalid("a UD QP only sends, with or without an immediate");
+pub const LACKING: Fault =
+    Fault::Unsupported("the adapter has no memory windows, segmentation offload or XRC");
 
-/// A scatter list from C, if it is no longer than `limit`.
-#[inline(always)]
-pub unsafe fn sge_list<'a>(
-    verb: &'static str,
-    start: *const Sge,
-    count: usize,
-    limit: u32,
-) -> Result<&'a [Sge]> {
-    check_sge_count(count, limit).map_err(|fault| fault.in_verb(verb))?;
-    // SAFETY: the caller has that many.
-    Ok(unsafe { list(start, count) })
+pub unsafe extern "C" fn post_send(
+    qp: *mut verbs_qp,
+    wr: *mut ibv_send_wr,
+    bad_wr: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the QP is live, and the chain is whole.
+    unsafe { post(&Qp::state(qp).sending, wr, bad_wr) }
 }
 
-/// A list from C, where an empty one may be null.
-#[inline(always)]
-pub unsafe fn list<'a, T>(start: *const T, count: usize) -> &'a [T] {
-    if count == 0 {
-        &[]
-    } else {
-        // SAFETY: the caller has that many.
-        unsafe { std::slice::from_raw_parts(start, count) }
-    }
+pub unsafe extern "C" fn post_recv(
+    qp: *mut verbs_qp,
+    wr: *mut ibv_recv_wr,
+    bad_wr: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the QP is live, and the chain is whole.
+    unsafe { post(&Qp::state(qp).receiving, wr, bad_wr) }
 }
 
-/// Makes a datagram of a send.
-#[inline(always)]
-pub unsafe fn addressed(
-    send: Operation,
-    ah: *mut ibv_ah,
-    qp_number: u32,
-    qkey: u32,
-) -> Result<Operation> {
-    if ah.is_null() {
-        cold_path();
-        return Err(Error::invalid(VERB, "a datagram needs an address handle"));
-    }
-    // SAFETY: the handle is live.
-    Ok(send.addressed(unsafe { Ah::state(ah) }.id, qp_number, qkey))
+pub unsafe extern "C" fn post_srq_recv(
+    srq: *mut ibv_srq,
+    wr: *mut ibv_recv_wr,
+    bad_wr: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the SRQ is live, and the chain is whole.
+    unsafe { post(&Srq::state(srq).ring, wr, bad_wr) }
 }
 
-/// The member of the union `wr` at this offset.
+/// The fast path. It calls nothing, and jumps to the slow path at the first thing that it cannot do.
 #[inline(always)]
-unsafe fn member<T>(wr: *const ibv_send_wr, offset: usize) -> T {
-    // SAFETY: the caller knows from the opcode that the member is set.
-    unsafe { (&raw const (*wr).wr).byte_add(offset).cast::<T>().read() }
-}
-
-#[inline(always)]
-unsafe fn remote(wr: *const ibv_send_wr, rkey_offset: usize) -> Remote {
-    // SAFETY: as for `member`.
-    unsafe { Remote { address: member(wr, wr::REMOTE_ADDR), rkey: member(wr, rkey_offset) } }
-}
-
-#[inline(always)]
-unsafe fn operation_of(wr: *const ibv_send_wr, is_ud: bool) -> Result<Operation> {
-    // SAFETY: the opcode and the QP's type say which members are set.
+unsafe fn post<Wr: Chained, Q: Queue<Wr>>(
+    lock: &Lock<Q>,
+    first: *mut Wr,
+    bad_wr: *mut *mut Wr,
+) -> c_int {
+    // SAFETY: the chain is whole.
     unsafe {
-        let word = |offset| member::<u64>(wr, offset);
-        let immediate = || u32::from_be((*wr).imm_data);
-        let (rdma, atomic) = (|| remote(wr, wr::RDMA_RKEY), || remote(wr, wr::ATOMIC_RKEY));
-        let operation = match (*wr).opcode {
-            IBV_WR_SEND => Operation::send(),
-            IBV_WR_SEND_WITH_IMM => Operation::send_with_immediate(immediate()),
-            _ if is_ud => return Err(unfit_for_ud()),
-            IBV_WR_SEND_WITH_INV => Operation::send_with_invalidate((*wr).imm_data),
-            IBV_WR_RDMA_WRITE => Operation::write(rdma()),
-            IBV_WR_RDMA_WRITE_WITH_IMM => Operation::write_with_immediate(rdma(), immediate()),
-            IBV_WR_RDMA_READ => Operation::read(rdma()),
-            IBV_WR_ATOMIC_CMP_AND_SWP => {
-                Operation::compare_swap(atomic(), word(wr::COMPARE_ADD), word(wr::SWAP))
+        let (mut wr, mut flag) = (first, None);
+        if !wr.is_null()
+            && let Some(mut queue) = lock.lock_fast(User::this_thread())
+        {
+            while queue.stage_fast(wr) {
+                wr = Wr::next(wr);
+                if wr.is_null() {
+                    if queue.commit_fast() {
+                        return 0;
+                    }
+                    break;
+                }
             }
-            IBV_WR_ATOMIC_FETCH_AND_ADD => Operation::fetch_add(atomic(), word(wr::COMPARE_ADD)),
-            IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_TSO => return Err(lacking()),
-            _ => {
-                return Err(Error::invalid(VERB, "the opcode is not one of this adapter's"));
-            }
-        };
-        if !is_ud {
-            return Ok(operation);
+            flag = Some(queue.into_flag());
         }
-        let (number, qkey) = (member(wr, wr::REMOTE_QPN), member(wr, wr::REMOTE_QKEY));
-        addressed(operation, member(wr, wr::AH), number, qkey)
+        post_slow(lock, first, bad_wr, wr, flag)
     }
 }
 
-pub fn unfit_for_ud() -> Error {
-    Error::invalid(VERB, "a UD QP only sends, with or without an immediate")
+/// Goes on with a chain from `wr`. With a `flag`, the lock is held already.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn post_slow<Wr: Chained, Q: Queue<Wr>>(
+    lock: &Lock<Q>,
+    first: *mut Wr,
+    bad_wr: *mut *mut Wr,
+    mut wr: *mut Wr,
+    flag: Option<Flag<'_>>,
+) -> c_int {
+    let _flag = flag.unwrap_or_else(|| lock.lock(User::this_thread()).into_flag());
+    let mut errno = 0;
+    // SAFETY: the lock is held, the chain is whole, and the program gave us `bad_wr` to write to.
+    unsafe {
+        let queue = lock.assume_locked();
+        while !wr.is_null() {
+            if let Err(error) = queue.stage(wr) {
+                errno = refuse(error);
+                bad_wr.as_mut().into_iter().for_each(|bad_wr| *bad_wr = wr);
+                break;
+            }
+            wr = Wr::next(wr);
+        }
+        if wr != first {
+            queue.commit();
+        }
+    }
+    errno
 }
 
-pub fn lacking() -> Error {
-    Error::unsupported(VERB, "the adapter has no memory windows, segmentation offload or XRC")
+/// `ibv_send_wr` or `ibv_recv_wr`. They are reached by pointer, as a program need not set every field.
+trait Chained {
+    unsafe fn next(wr: *mut Self) -> *mut Self;
 }
 
-/// A ring that takes chains of one kind of request.
-///
-/// Each method needs a whole request, whose memory the program answers for.
-trait Poster {
-    type Request;
+impl Chained for ibv_send_wr {
+    unsafe fn next(wr: *mut Self) -> *mut Self {
+        // SAFETY: the request is whole.
+        unsafe { (*wr).next }
+    }
+}
 
-    unsafe fn next(request: *mut Self::Request) -> *mut Self::Request;
+impl Chained for ibv_recv_wr {
+    unsafe fn next(wr: *mut Self) -> *mut Self {
+        // SAFETY: the request is whole.
+        unsafe { (*wr).next }
+    }
+}
 
-    /// Stages one of the commonest shapes, with no call. Returns whether it did.
-    unsafe fn stage_routinely(&mut self, request: *const Self::Request) -> bool;
+/// A queue that takes one kind of request. Each must be whole, and the program answers for its memory.
+trait Queue<Wr> {
+    unsafe fn stage_fast(&mut self, wr: *const Wr) -> bool;
 
-    unsafe fn stage(&mut self, request: *const Self::Request) -> Result<()>;
+    unsafe fn stage(&mut self, wr: *const Wr) -> Result<()>;
 
-    /// Commits with no call, if it can. Returns whether it did.
-    fn commit_routinely(&mut self) -> bool;
+    fn commit_fast(&mut self) -> bool;
 
     fn commit(&mut self);
 }
 
-impl Poster for Sending {
-    type Request = ibv_send_wr;
-
+impl<R: PostRecv<()>> Queue<ibv_recv_wr> for R {
     #[inline(always)]
-    unsafe fn next(wr: *mut ibv_send_wr) -> *mut ibv_send_wr {
+    unsafe fn stage_fast(&mut self, wr: *const ibv_recv_wr) -> bool {
         // SAFETY: the request is whole.
-        unsafe { (*wr).next }
+        unsafe { R::stage_fast(self, (*wr).wr_id, scatter_list(wr), ()).is_ok() }
+    }
+
+    unsafe fn stage(&mut self, wr: *const ibv_recv_wr) -> Result<()> {
+        // SAFETY: the request is whole.
+        Ok(unsafe { R::stage(self, (*wr).wr_id, scatter_list(wr), ()) }?)
     }
 
     #[inline(always)]
-    unsafe fn stage_routinely(&mut self, wr: *const ibv_send_wr) -> bool {
+    fn commit_fast(&mut self) -> bool {
+        R::commit_fast(self)
+    }
+
+    fn commit(&mut self) {
+        R::commit(self);
+    }
+}
+
+unsafe fn scatter_list(wr: *const ibv_recv_wr) -> SgList {
+    // SAFETY: the request is whole.
+    unsafe { SgList { start: (*wr).sg_list, count: (*wr).num_sge as usize } }
+}
+
+impl Queue<ibv_send_wr> for Sending {
+    #[inline(always)]
+    unsafe fn stage_fast(&mut self, wr: *const ibv_send_wr) -> bool {
         // SAFETY: the request is whole.
         unsafe {
-            match ((*wr).num_sge, self.is_ud, (*wr).opcode) {
-                (1, false, IBV_WR_RDMA_WRITE) => {
-                    self.stage_one_sge(wr, Operation::write(remote(wr, wr::RDMA_RKEY)))
-                }
-                (1, false, IBV_WR_SEND) => self.stage_one_sge(wr, Operation::send()),
-                _ => false,
-            }
+            self.decode(wr).is_ok_and(|it| self.ring.stage_fast(it, SendPayload(wr), ()).is_ok())
         }
     }
 
-    #[inline(always)]
     unsafe fn stage(&mut self, wr: *const ibv_send_wr) -> Result<()> {
         // SAFETY: the request is whole.
         unsafe {
-            let head = self.head(wr, operation_of(wr, self.is_ud)?);
-            let sges =
-                sge_list(VERB, (*wr).sg_list, (*wr).num_sge as usize, self.ring.limits().sges)?;
-            Ok(match (*wr).send_flags & IBV_SEND_INLINE {
-                0 => self.ring.stage_list(head, sges, ()),
-                _ => self.ring.stage(head, &Inline(sges), ()),
-            }?)
+            let decoded = self.decode(wr).map_err(|fault| fault.into_error("post_send", 0))?;
+            Ok(self.ring.stage(decoded, SendPayload(wr), ())?)
         }
     }
 
     #[inline(always)]
-    fn commit_routinely(&mut self) -> bool {
-        self.ring.commit_routinely()
+    fn commit_fast(&mut self) -> bool {
+        self.ring.commit_fast()
     }
 
-    #[inline(always)]
     fn commit(&mut self) {
         self.ring.commit();
     }
 }
 
 impl Sending {
+    /// All of a request but its payload.
     #[inline(always)]
-    unsafe fn head(&self, wr: *const ibv_send_wr, operation: Operation) -> Head {
-        // SAFETY: these fields are always set.
+    unsafe fn decode(&self, wr: *const ibv_send_wr) -> Result<SendWr, Fault> {
+        // SAFETY: the opcode and the QP's type say which members of the union are set.
         unsafe {
-            Head { id: (*wr).wr_id, operation, flags: self.flags.translate((*wr).send_flags) }
+            let union = &raw const (*wr).wr;
+            let long = |offset| union.byte_add(offset).cast::<u64>().read();
+            let short = |offset| union.byte_add(offset).cast::<u32>().read();
+            let remote = |rkey| Remote { address: long(wr::REMOTE_ADDR), rkey: short(rkey) };
+            let (rdma, atomic) = (|| remote(wr::RDMA_RKEY), || remote(wr::ATOMIC_RKEY));
+            let immediate = || u32::from_be((*wr).imm_data);
+            let header = if self.is_ud {
+                let send = match (*wr).opcode {
+                    IBV_WR_SEND => Header::send(),
+                    IBV_WR_SEND_WITH_IMM => Header::send_with_immediate(immediate()),
+                    _ => return Err(UNFIT_FOR_UD),
+                };
+                let ah_id = ah_id(union.byte_add(wr::AH).cast::<*mut ibv_ah>().read())?;
+                send.addressed(ah_id, short(wr::REMOTE_QPN), short(wr::REMOTE_QKEY))
+            } else {
+                match (*wr).opcode {
+                    IBV_WR_SEND => Header::send(),
+                    IBV_WR_SEND_WITH_IMM => Header::send_with_immediate(immediate()),
+                    IBV_WR_SEND_WITH_INV => Header::send_with_invalidate((*wr).imm_data),
+                    IBV_WR_RDMA_WRITE => Header::write(rdma()),
+                    IBV_WR_RDMA_WRITE_WITH_IMM => Header::write_with_immediate(rdma(), immediate()),
+                    IBV_WR_RDMA_READ => Header::read(rdma()),
+                    IBV_WR_ATOMIC_CMP_AND_SWP => {
+                        Header::compare_swap(atomic(), long(wr::COMPARE_ADD), long(wr::SWAP))
+                    }
+                    IBV_WR_ATOMIC_FETCH_AND_ADD => {
+                        Header::fetch_add(atomic(), long(wr::COMPARE_ADD))
+                    }
+                    IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_TSO => return Err(LACKING),
+                    _ => return Err(Fault::Invalid("the opcode is not one of this adapter's")),
+                }
+            };
+            let flags = self.flags.translate((*wr).send_flags);
+            Ok(SendWr { wr_id: (*wr).wr_id, header: header.with(flags) })
         }
     }
+}
 
+/// The id by which WQEs name an address handle, which must be live or null.
+#[inline(always)]
+pub unsafe fn ah_id(ah: *mut ibv_ah) -> Result<u32, Fault> {
+    if ah.is_null() {
+        cold_path();
+        return Err(Fault::Invalid("a datagram needs an address handle"));
+    }
+    // SAFETY: passed on to the caller.
+    Ok(unsafe { Ah::state(ah) }.id)
+}
+
+/// The `sg_list` of a send, which its flags may make inline.
+#[derive(Clone, Copy)]
+struct SendPayload(*const ibv_send_wr);
+
+// SAFETY: it is one of two other payloads.
+unsafe impl Payload for SendPayload {
     #[inline(always)]
-    unsafe fn stage_one_sge(&mut self, wr: *const ibv_send_wr, operation: Operation) -> bool {
-        // SAFETY: the request is whole, and has one SGE.
+    unsafe fn write(self, to: *mut Slot, limits: &PayloadLimits) -> Result<Written, Fault> {
+        // SAFETY: the request is whole.
         unsafe {
-            let (head, sges) = (self.head(wr, operation), [*(*wr).sg_list]);
-            match (*wr).send_flags & IBV_SEND_INLINE {
-                0 => self.ring.stage_routinely(head, sges.as_slice(), ()).is_ok(),
-                _ => self.ring.stage_routinely(head, &Inline(&sges), ()).is_ok(),
+            let (start, count) = ((*self.0).sg_list, (*self.0).num_sge as usize);
+            if (*self.0).send_flags & IBV_SEND_INLINE == 0 {
+                return SgList { start, count }.write(to, limits);
             }
+            limits.check_sges(count)?;
+            Inline(list(start, count)).write(to, limits)
         }
     }
 }
 
-/// A QP's receive queue and an SRQ have the same methods.
-macro_rules! receive_posters {
-    ($($ring:ident: $verb:literal),*) => {$(
-        impl Poster for $ring<()> {
-            type Request = ibv_recv_wr;
-
-            #[inline(always)]
-            unsafe fn next(wr: *mut ibv_recv_wr) -> *mut ibv_recv_wr {
-                // SAFETY: the request is whole.
-                unsafe { (*wr).next }
-            }
-
-            #[inline(always)]
-            unsafe fn stage_routinely(&mut self, wr: *const ibv_recv_wr) -> bool {
-                // SAFETY: the request is whole.
-                unsafe {
-                    (*wr).num_sge == 1
-                        && $ring::stage_routinely(self, (*wr).wr_id, &[*(*wr).sg_list], ()).is_ok()
-                }
-            }
-
-            unsafe fn stage(&mut self, wr: *const ibv_recv_wr) -> Result<()> {
-                // SAFETY: the request is whole.
-                unsafe {
-                    let (start, count) = ((*wr).sg_list, (*wr).num_sge as usize);
-                    let sges = sge_list($verb, start, count, self.max_sges())?;
-                    Ok($ring::stage(self, (*wr).wr_id, sges, ())?)
-                }
-            }
-
-            #[inline(always)]
-            fn commit_routinely(&mut self) -> bool {
-                $ring::commit_routinely(self)
-            }
-
-            #[inline(always)]
-            fn commit(&mut self) {
-                $ring::commit(self);
-            }
-        }
-    )*};
-}
-
-receive_posters!(RecvRing: "post_recv", SharedRecvRing: "post_srq_recv");
-
-/// Posts a lone request of a common shape. All else is left to a call at the very end, which
-/// spares this from keeping anything on the stack.
+/// A list from C, where an empty one may be null.
 #[inline(always)]
-unsafe fn post<P: Poster>(
-    mut ring: SpinGuard<'_, P>,
-    first: *mut P::Request,
-    bad: *mut *mut P::Request,
-) -> c_int {
-    // SAFETY: the chain is whole.
-    unsafe {
-        if first.is_null() || !P::next(first).is_null() {
-            post_chain(ring, first, bad)
-        } else if !ring.stage_routinely(first) {
-            post_rest(ring, first, bad, first)
-        } else {
-            commit(ring)
-        }
-    }
+pub unsafe fn list<'a, T>(start: *const T, count: usize) -> &'a [T] {
+    // SAFETY: the caller has that many.
+    if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } }
 }
-
-/// The same for a chain.
-#[inline(never)]
-unsafe extern "C" fn post_chain<P: Poster>(
-    mut ring: SpinGuard<'_, P>,
-    first: *mut P::Request,
-    bad: *mut *mut P::Request,
-) -> c_int {
-    // SAFETY: the chain is whole.
-    unsafe {
-        match stage_chain(&mut *ring, first) {
-            rest if rest.is_null() && rest != first => commit(ring),
-            rest => post_rest(ring, first, bad, rest),
-        }
-    }
-}
-
-/// Returns the first request that it has left. As an argument, the ring can stay in registers.
-#[inline(never)]
-unsafe fn stage_chain<P: Poster>(ring: &mut P, mut request: *mut P::Request) -> *mut P::Request {
-    // SAFETY: the chain is whole.
-    unsafe {
-        while !request.is_null() && ring.stage_routinely(request) {
-            request = P::next(request);
-        }
-    }
-    request
-}
-
-#[inline(always)]
-fn commit<P: Poster>(mut ring: SpinGuard<'_, P>) -> c_int {
-    if ring.commit_routinely() { 0 } else { commit_carefully(ring) }
-}
-
-#[inline(never)]
-extern "C" fn commit_carefully<P: Poster>(mut ring: SpinGuard<'_, P>) -> c_int {
-    ring.commit();
-    // A result that the caller knew would turn its jump here into a call.
-    std::hint::black_box(0)
-}
-
-/// Goes on with a chain from `request`.
-#[inline(never)]
-unsafe extern "C" fn post_rest<P: Poster>(
-    mut ring: SpinGuard<'_, P>,
-    first: *mut P::Request,
-    bad: *mut *mut P::Request,
-    mut request: *mut P::Request,
-) -> c_int {
-    let mut errno = 0;
-    // SAFETY: the chain is whole, and the program gave us `bad` to write to.
-    unsafe {
-        while !request.is_null() {
-            if let Err(error) = ring.stage(request) {
-                errno = refuse(error);
-                bad.as_mut().into_iter().for_each(|bad| *bad = request);
-                break;
-            }
-            request = P::next(request);
-        }
-    }
-    if request != first {
-        ring.commit();
-    }
-    errno
-}
-
-/// A verb that posts to the queue behind `$lock`. It waits for the lock out of line.
-macro_rules! verb {
-    ($name:ident($queue:ident: $type:ty, $request:ty) => $lock:expr) => {
-        pub unsafe extern "C" fn $name(
-            $queue: *mut $type,
-            first: *mut $request,
-            bad: *mut *mut $request,
-        ) -> c_int {
-            #[cold]
-            #[inline(never)]
-            unsafe extern "C" fn wait_and_post(
-                $queue: *mut $type,
-                first: *mut $request,
-                bad: *mut *mut $request,
-            ) -> c_int {
-                // SAFETY: as below.
-                unsafe { post_chain($lock.lock(), first, bad) }
-            }
-            // SAFETY: the queue is live, and the chain is whole.
-            unsafe {
-                match $lock.try_lock() {
-                    Some(ring) => post(ring, first, bad),
-                    None => wait_and_post($queue, first, bad),
-                }
-            }
-        }
-    };
-}
-
-verb!(post_send(qp: verbs_qp, ibv_send_wr) => Qp::state(qp).sending);
-verb!(post_recv(qp: verbs_qp, ibv_recv_wr) => Qp::state(qp).receiving);
-verb!(post_srq_recv(srq: ibv_srq, ibv_recv_wr) => Srq::state(srq).srq.ring);

@@ -1,7 +1,7 @@
 //! Making and destroying queue pairs.
 
 use bnxt_re::abi::qp_state::QpType;
-use bnxt_re::cq::poller::Poller;
+use bnxt_re::queue::lock::Lock;
 use bnxt_re::resource::qp::{NewQp, QpRequirements};
 use bnxt_re::{Error, QpCapacity, Result};
 use libc::c_int;
@@ -10,7 +10,6 @@ use crate::builder;
 use crate::c::private::VERBS_QP_EX;
 use crate::c::*;
 use crate::context::{Context, await_acknowledgements, user_handle};
-use crate::lock::QueueLock;
 use crate::objects::{Batch, Cq, FlagTable, Pd, Qp, QpState, Sending, Srq, verbs_qp};
 use crate::report::{only_known, pointer, status};
 
@@ -70,7 +69,6 @@ unsafe fn create(
         srq,
         capacity: capacity(&init.cap),
         signal_all,
-        signal_when_full: false,
         user_handle: user_handle(&place),
         allocator: domain.allocator(),
     };
@@ -92,8 +90,8 @@ unsafe fn create(
         is_ud: qp_type == QpType::Ud,
     };
     let state = QpState {
-        sending: QueueLock::new(sending, domain.is_single_threaded()),
-        receiving: QueueLock::new(recv, domain.is_single_threaded()),
+        sending: Lock::new(sending),
+        receiving: Lock::new(recv),
         qp: qp.clone(),
         signal_all,
         _pd: domain.clone(),
@@ -128,25 +126,11 @@ pub unsafe extern "C" fn create_qp_ex(
     })
 }
 
-/// Visits the pollers of a QP's CQs. Holding one lock at a time, it cannot deadlock.
-pub unsafe fn with_pollers(cqs: [*mut ibv_cq_ex; 2], mut visit: impl FnMut(&mut Poller<()>)) {
-    for cq in &cqs[usize::from(cqs[0] == cqs[1])..] {
-        // SAFETY: the caller's CQs are live.
-        let (lookout, mut polling) =
-            unsafe { (&Cq::state(*cq).lookout, Cq::state(*cq).polling.lock()) };
-        debug_assert!(lookout.is_with(&polling.poller));
-        visit(&mut polling.poller);
-        // A purge moves the head. A lookout left a lap behind would take the ring for empty.
-        lookout.follow(&polling.poller);
-    }
-}
-
 pub unsafe extern "C" fn destroy_qp(qp: *mut verbs_qp) -> c_int {
     // SAFETY: the QP is live, and the program is done with it. Its CQs outlive this call.
     status(|| unsafe {
         let (base, state) = (qp.cast::<ibv_qp>(), &Qp::checked("destroy_qp", qp)?.qp);
-        let events = state.object.destroy()?.asynchronous;
-        with_pollers([(*base).send_cq, (*base).recv_cq], |poller| poller.detach(state.handle));
+        let events = state.destroy(|| ())?.0.asynchronous;
         await_acknowledgements(
             &raw mut (*base).mutex,
             &raw mut (*base).cond,

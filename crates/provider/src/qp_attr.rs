@@ -2,6 +2,7 @@
 
 use bnxt_re::abi::qp_state::QpMask;
 use bnxt_re::abi::uverbs::ExModifyQp;
+use bnxt_re::resource::qp_control::is_move_to;
 use bnxt_re::{Error, QpState};
 use libc::c_int;
 
@@ -9,7 +10,7 @@ use crate::address::{ah_attr, destination};
 use crate::c::{ibv_qp, ibv_qp_attr, ibv_qp_init_attr, ibv_qp_rate_limit_attr};
 use crate::context::Context;
 use crate::objects::{Qp, verbs_qp};
-use crate::qp::{cap, with_pollers};
+use crate::qp::cap;
 use crate::report::status;
 
 /// Reads only the fields that the mask names: the others may be unset, or beyond an older struct.
@@ -55,19 +56,16 @@ pub unsafe extern "C" fn modify_qp(
 ) -> c_int {
     // SAFETY: the QP is live.
     status(|| unsafe {
-        let (base, state, mask) =
-            (qp.cast::<ibv_qp>(), Qp::checked("modify_qp", qp)?, QpMask::from_bits_retain(mask));
-        let request = command(attr, mask);
-        state.qp.modify(&request)?;
-        if mask.contains(QpMask::STATE) && request.base.qp_state == QpState::Reset as u8 {
-            // The queues come first: after that they refuse posts, so the purge misses none.
-            state.sending.lock().ring.rewind();
-            state.receiving.lock().rewind();
-            with_pollers([(*base).send_cq, (*base).recv_cq], |poller| {
-                drop(poller.purge(state.qp.handle))
-            });
+        let state = Qp::checked("modify_qp", qp)?;
+        let request = command(attr, QpMask::from_bits_retain(mask));
+        if !is_move_to(&request, QpState::Reset) {
+            return state.qp.modify(&request);
         }
-        Ok(())
+        let rewind = || {
+            state.sending.visit(|sending| sending.ring.rewind());
+            state.receiving.visit(|ring| ring.rewind());
+        };
+        state.qp.reset(&request, rewind).map(drop)
     })
 }
 

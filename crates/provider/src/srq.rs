@@ -26,7 +26,11 @@ pub unsafe extern "C" fn create_srq(pd: *mut ibv_pd, init: &mut ibv_srq_init_att
         let srq = srq::Srq::create(&owner.resources, &wanted)?;
         (init.attr.max_wr, init.attr.max_sge) = (srq.size.depth, srq.size.sges);
         let public = ibv_srq { context, pd, handle: srq.object.handle(), ..Default::default() };
-        Ok(owner.adopt_at(place, public, SrqState { srq, _pd: domain.clone() }))
+        Ok(owner.adopt_at(
+            place,
+            public,
+            SrqState { ring: srq.ring.clone(), srq, _pd: domain.clone() },
+        ))
     })
 }
 

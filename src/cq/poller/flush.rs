@@ -3,149 +3,163 @@
 //! A request is flushed only when the device has provably stopped with its QP, which a terminal
 //! CQE or the kernel shows, and the CQEs in the ring by then have been polled.
 
-use std::sync::Weak;
+use std::collections::BTreeSet;
+use std::iter::from_fn;
 
 use super::Poller;
-use crate::cq::link::{Handle, Receives};
-use crate::cq::mailbox::{Mail, attention};
-use crate::cq::retired::Retired;
-use crate::queue::owner::{Evidence, Owner};
+use crate::cq::backlog::Item;
+use crate::cq::commands::{Command, flag};
+use crate::cq::completion::WorkCompletion;
+use crate::cq::work_queue::{QpHandle, State};
+use crate::queue::control::{Evidence, Stopped};
 use crate::queue::shadow::Held;
 
 impl<T: Held> Poller<T> {
-    /// Returns whether there was any.
-    pub(super) fn read_mail(&mut self) -> bool {
-        let mail = self.mailbox.collect();
-        let any = !mail.is_empty();
-        for letter in mail {
-            match letter {
-                Mail::AttachSends(link) => self.sends.insert(link.handle.send_seat(), link),
-                Mail::AttachReceives(link) => self.receives.insert(link.handle.recv_seat(), link),
-                Mail::Stopped(handle) => self.note_stopped(handle),
-                Mail::Detach(handle) => self.detach_known(handle),
+    /// Carries out the commands that are waiting. Returns whether there were any.
+    pub fn run_commands(&mut self) -> bool {
+        // A peek must find one flag or the other raised until the flushes are in the backlog.
+        self.shared.commands.set(flag::BACKLOG, true);
+        let commands = self.shared.commands.take();
+        let any = !commands.is_empty();
+        for command in commands {
+            match command {
+                Command::AttachSends(queue) => self.queues.attach_sends(queue),
+                Command::AttachReceives(queue) => self.queues.attach_receives(queue),
+                Command::Flush(qp) => self.plan_flush(&qp),
+                Command::Detach(qp) => {
+                    drop(self.forget(&qp));
+                    self.queues.detach(qp.queue());
+                }
             }
         }
+        self.note_backlog();
         any
     }
 
-    /// Forgets a QP that the kernel has destroyed, and frees what it held.
-    pub fn detach(&mut self, handle: Handle) {
-        self.read_mail();
-        self.detach_known(handle);
-    }
-
-    fn detach_known(&mut self, handle: Handle) {
-        if self.owner(handle).is_some() {
-            drop(self.purge_known(handle));
-            self.sends.remove(handle.send_seat(), handle);
-            self.receives.remove(handle.recv_seat(), handle);
-        }
-    }
-
-    pub(super) fn owner(&mut self, handle: Handle) -> Option<Weak<dyn Owner>> {
-        let sender = self.sends.find(handle.send_seat(), handle).map(|link| &link.owner);
-        sender.or_else(|| Some(&self.receives.find(handle.recv_seat(), handle)?.owner)).cloned()
-    }
-
-    /// Has a QP stopped. The answer comes by mail, to both its CQs.
-    pub(super) fn stop(&mut self, handle: Handle, evidence: Evidence) {
-        let owner = self.owner(handle).and_then(|owner| owner.upgrade());
-        if owner.is_some_and(|owner| !owner.stop(evidence)) && !self.unstopped.contains(&handle) {
-            self.unstopped.push(handle);
-            self.mailbox.set(attention::FAILED, true);
+    /// Has a QP stopped. The answer comes as a command, to both its CQs.
+    pub(super) fn stop(&mut self, handle: QpHandle, evidence: Evidence) {
+        let qp = self.queues.qp(handle).and_then(|qp| qp.upgrade());
+        if qp.is_some_and(|qp| !qp.stop(evidence, self.ring.id())) {
+            self.unstopped.insert(handle);
+            self.shared.commands.set(flag::RETRY, true);
         }
     }
 
     /// Asks again where the kernel has refused. Returns whether any QP has stopped now.
     pub(super) fn retry_stops(&mut self) -> bool {
+        if !self.shared.commands.has(flag::RETRY) {
+            return false;
+        }
         let unstopped = std::mem::take(&mut self.unstopped);
         unstopped.iter().for_each(|&handle| self.stop(handle, Evidence::Failure));
+        self.shared.commands.set(flag::RETRY, !self.unstopped.is_empty());
         self.unstopped.len() < unstopped.len()
     }
 
-    /// Any true completions of the QP are in the ring by now, and come first.
-    fn note_stopped(&mut self, handle: Handle) {
-        let sends = self.sends.find(handle.send_seat(), handle);
-        self.overdue += sends.map_or(0, |link| u64::from(link.queue.outstanding()));
-        if let Some(Receives::Own(queue)) =
-            self.receives.find(handle.recv_seat(), handle).map(|link| &mut link.queue)
+    /// Whether the CQ has overflowed. If so, its QPs are stopped, and the next polls flush them.
+    ///
+    /// An overflow leaves no CQE, and its async event is the program's to read. But it leaves the
+    /// ring full, and a QP in ERR with no terminal CQE.
+    pub fn has_overflowed(&mut self) -> bool {
+        let is_known = self.shared.commands.has(flag::OVERFLOWED);
+        if !is_known && !self.ring.may_have_overflowed() {
+            return false;
+        }
+        let handles: BTreeSet<_> = self.queues.handles().collect();
+        let mut qps = handles.iter().filter_map(|&handle| self.queues.qp(handle)?.upgrade());
+        if !(is_known || qps.any(|qp| qp.has_failed_silently()) && self.ring.may_have_overflowed())
         {
-            self.overdue += u64::from(queue.outstanding());
+            return false;
         }
-        self.stopped.push(handle);
-        self.mailbox.set(attention::FAILED, true);
-        self.carry_waiting();
+        self.shared.commands.set(flag::OVERFLOWED, true);
+        handles.iter().for_each(|&handle| self.stop(handle, Evidence::Failure));
+        true
     }
 
-    /// What was outstanding at a stop goes before the ring, so that a busy CQ cannot hold it up.
-    /// Later posts go after the ring, so that they cannot hold that up.
-    pub(super) fn flush_overdue(&mut self) -> Option<Retired<T>> {
-        let left = self.overdue.checked_sub(1)?;
-        let flushed = self.flush_one();
-        self.overdue = if flushed.is_some() { left } else { 0 };
-        self.note_backlog();
-        flushed
+    /// Queues a flush of what a QP has outstanding now. Its true completions are in the ring by
+    /// now, and come first. Later CQEs come after, so that a busy CQ cannot hold the flush up.
+    fn plan_flush(&mut self, qp: &Stopped<QpHandle>) {
+        let handle = qp.queue();
+        self.save_cqes();
+        let sends_end = self.queues.sends(handle).map_or(0, |queue| queue.requests.shadow.end());
+        let receives = self.queues.receives(handle).and_then(|queue| queue.own());
+        let receives_end = receives.map_or(0, |queue| queue.shadow.end());
+        self.backlog.push(Item::Flush { handle, sends_end, receives_end });
     }
 
-    /// Flushes the oldest request of a stopped QP. An SRQ's receives are not the QP's to flush.
-    pub(super) fn flush_one(&mut self) -> Option<Retired<T>> {
-        let Self { stopped, sends, receives, .. } = self;
-        let mut oldest_of = |handle: Handle| {
-            let send = sends.find(handle.send_seat(), handle).and_then(|link| {
-                link.flushing = true;
-                link.queue.retire_oldest(link.qp_number)
-            });
-            send.or_else(|| {
-                let link = receives.find(handle.recv_seat(), handle)?;
-                let Receives::Own(queue) = &mut link.queue else {
-                    return None;
-                };
-                link.flushing = true;
-                queue.retire_oldest(link.qp_number)
-            })
-        };
-        let (at, retired) =
-            stopped.iter().enumerate().rev().find_map(|(at, qp)| Some((at, oldest_of(*qp)?)))?;
-        // The next call starts with this QP, and not with the empty ones that were passed over.
-        stopped.rotate_left(at + 1);
-        Some(retired.flushed())
-    }
-
-    /// Forgets a QP's past, once the kernel has reset or destroyed it, at a cost that goes by the
-    /// CQEs waiting. Returns its outstanding requests as flushed.
-    pub fn purge(&mut self, handle: Handle) -> Vec<Retired<T>> {
-        self.read_mail();
-        self.purge_known(handle)
-    }
-
-    fn purge_known(&mut self, handle: Handle) -> Vec<Retired<T>> {
-        // Left in the ring, the QP's CQEs would take room that the program counts as free.
-        self.carry_waiting();
-        let mut outstanding = Vec::new();
-        if let Some(link) = self.sends.find(handle.send_seat(), handle) {
-            link.queue.drain(link.qp_number, &mut outstanding);
-            (link.flushing, link.failed) = (false, false);
-        }
-        let mut shared = None;
-        if let Some(link) = self.receives.find(handle.recv_seat(), handle) {
-            link.flushing = false;
-            match &mut link.queue {
-                Receives::Own(queue) => queue.drain(link.qp_number, &mut outstanding),
-                Receives::Shared(_) => shared = Some(link),
+    /// Flushes a stopped QP's oldest request before these positions, sends first.
+    pub(super) fn flush_one(
+        &mut self,
+        handle: QpHandle,
+        sends_end: u32,
+        receives_end: u32,
+    ) -> Option<WorkCompletion<T>> {
+        let is_before = |position: u32, end: u32| end.wrapping_sub(position).cast_signed() > 0;
+        if let Some(queue) = self.queues.sends(handle) {
+            queue.state = State::Flushing;
+            if is_before(queue.requests.shadow.position(), sends_end) {
+                return queue.pop().map(WorkCompletion::flushed);
             }
         }
-        self.carried.retain(|cqe| {
-            let ours = cqe.handle() == handle.0;
-            if let Some(link) = shared.as_mut().filter(|_| ours && cqe.is_receive()) {
-                outstanding.extend(link.queue.retire(cqe, link.qp_number).map(Retired::flushed));
-            }
-            !ours
-        });
+        let queue = self.queues.receives(handle)?;
+        let position = queue.own()?.shadow.position();
+        queue.state = State::Flushing;
+        is_before(position, receives_end).then(|| queue.pop().map(WorkCompletion::flushed))?
+    }
+
+    /// Forgets the past of a QP that the kernel has reset or destroyed, and returns its outstanding
+    /// requests as flushed.
+    pub fn purge(&mut self, qp: &Stopped<QpHandle>) -> Vec<WorkCompletion<T>> {
+        self.run_commands();
+        let outstanding = self.forget(qp);
         self.note_backlog();
-        self.unstopped.retain(|other| *other != handle);
-        self.stopped.retain(|other| *other != handle);
-        self.mailbox
-            .set(attention::FAILED, !(self.unstopped.is_empty() && self.stopped.is_empty()));
         outstanding
+    }
+
+    /// [Purges](Self::purge) a QP that the kernel has destroyed, and takes it off the CQ.
+    pub fn detach(&mut self, qp: &Stopped<QpHandle>) -> Vec<WorkCompletion<T>> {
+        let outstanding = self.purge(qp);
+        self.queues.detach(qp.queue());
+        outstanding
+    }
+
+    fn forget(&mut self, qp: &Stopped<QpHandle>) -> Vec<WorkCompletion<T>> {
+        let (handle, mut outstanding) = (qp.queue(), Vec::new());
+        // Left in the ring, the QP's CQEs would take room that the program counts as free.
+        self.save_cqes();
+        let items = self.backlog.remove(handle);
+        self.unstopped.remove(&handle);
+        if let Some(queue) = self.queues.sends(handle) {
+            outstanding.extend(from_fn(|| queue.pop()));
+            queue.requests.rewind();
+            queue.state = State::Running;
+        }
+        if let Some(queue) = self.queues.receives(handle) {
+            outstanding.extend(from_fn(|| queue.pop()));
+            queue.state = State::Running;
+            match queue.own() {
+                Some(own) => own.rewind(),
+                None => outstanding.extend(items.iter().filter_map(|item| match item {
+                    Item::Cqe(cqe) if cqe.is_receive() => queue.retire(cqe, true),
+                    _ => None,
+                })),
+            }
+        }
+        outstanding.into_iter().map(WorkCompletion::flushed).collect()
+    }
+
+    /// Drops the completions that are waiting.
+    pub fn discard(&mut self) {
+        self.run_commands();
+        self.save_cqes();
+        while !self.backlog.is_empty() && !matches!(self.poll_slow(true), Ok(None)) {}
+        self.note_backlog();
+    }
+
+    /// Empties the ring into the backlog, so that a CQE that is no completion cannot overflow it.
+    pub fn make_room(&mut self) {
+        self.save_cqes();
+        self.note_backlog();
+        self.ring.release();
     }
 }

@@ -1,98 +1,41 @@
 //! The poster's end of a send queue: a ring of 16-byte slots, and its shadow.
 //!
-//! This file is the common case, which calls nothing. The rest is out of line.
+//! A post stages one request or more, and then commits them. This file is the fast path, which
+//! takes every opcode and payload, and calls nothing.
 #![expect(unsafe_code, reason = "writes into rings")]
 
-mod exceptions;
+mod slow;
 
 use std::hint::cold_path;
 use std::sync::Arc;
 
-use super::barrier;
+use super::control::QpControl;
 use super::doorbell::Doorbell;
-use super::owner::Owner;
 use super::push::Pusher;
-use super::shadow::{Held, Producer, Record};
+use super::shadow::{Held, Producer, SendRecord};
 use super::size::SendSize;
 use crate::abi::capabilities::WqeMode;
-use crate::abi::hardware::{DoorbellType, HEADER_SLOTS, STATIC_SLOTS, Slot, wqe_flag};
+use crate::abi::hardware::{
+    DoorbellType, HEADER_SLOTS, SLOT_BYTES, STATIC_SLOTS, SendWqe, Slot, wqe_flag, wqe_type,
+};
 use crate::error::{Refused, Result};
-use crate::wqe::operation::Operation;
-use crate::wqe::payload::{Fault, Payload, PayloadLimits, Sge};
-use crate::wqe::retransmit::{Psns, TableFormat};
-use exceptions::Duties;
+use crate::wqe::header::SendWr;
+use crate::wqe::payload::{Fault, Payload, PayloadLimits, Written};
+use crate::wqe::retransmit::{Entry, Table};
 
+const VERB: &str = "post_send";
 const ATOMIC_BYTES: u32 = 8;
+/// A UD QP of a P4 chip stalls after twice this many WQEs, unless it is modified in between.
+const STALL_PERIOD: u32 = 1 << 22;
 
-/// All of a request but its payload.
-#[derive(Clone, Copy)]
-pub struct Head {
-    pub id: u64,
-    pub operation: Operation,
-    /// Those of [`wqe_flag`] that the caller chooses.
-    pub flags: u8,
-}
-
-impl Head {
-    /// A copy made field by field, which the compiler can put off until it is needed.
-    #[inline(always)]
-    pub fn copy(&self) -> Self {
-        Self { id: self.id, operation: self.operation, flags: self.flags }
-    }
-}
-
-/// What the checks learn of a request.
-#[derive(Clone, Copy)]
-struct Measured {
-    /// With the header.
-    slots: u32,
-    length: u32,
-    packets: u32,
-}
-
-/// Where the next WQE goes. A batch saves it, to be able to go back.
+/// Where the next WQE goes.
 #[derive(Clone, Copy)]
 struct Cursor {
-    /// The value of the doorbell that announces everything before it.
-    doorbell: u64,
+    /// As the doorbell counts: in WQEs if they are static, and else in slots.
+    index: u32,
     psn: u32,
-}
-
-impl Cursor {
-    /// A ring has at most 65,536 entries.
-    #[inline(always)]
-    fn index(self) -> u32 {
-        (self.doorbell as u16).into()
-    }
-}
-
-bitflags::bitflags! {
-    /// The WQE mode and the table format. As bits they compile to plain branches, where a `match`
-    /// would jump through a table.
-    #[derive(Clone, Copy, PartialEq, Eq)]
-    struct Shape: u8 {
-        const VARIABLE = 1;
-        const MSN = 2;
-        const LONG_PSN = 4;
-        const SHORT_PSN = 8;
-    }
-}
-
-impl Shape {
-    const RC_ON_P7: Self = Self::VARIABLE.union(Self::MSN);
-    const RC_ON_P5: Self = Self::LONG_PSN;
-
-    /// The slot at which the entry with this index starts.
-    #[inline(always)]
-    fn slot(self, index: u32) -> u32 {
-        if self.contains(Self::VARIABLE) { index } else { index * STATIC_SLOTS }
-    }
-
-    /// How far a WQE of so many slots moves the index.
-    #[inline(always)]
-    fn stride(self, slots: u32) -> u32 {
-        if self.contains(Self::VARIABLE) { slots } else { 1 }
-    }
+    /// The doorbell's value, less the index.
+    key_and_epoch: u64,
 }
 
 /// A place to roll back to.
@@ -105,77 +48,88 @@ pub struct Mark {
 
 /// What a send ring is made from.
 pub struct SendParts<T> {
-    pub owner: Arc<dyn Owner>,
+    pub qp: Arc<dyn QpControl>,
     pub ring: *mut Slot,
     pub size: SendSize,
-    pub shadow: Producer<T>,
+    pub shadow: Producer<SendRecord, T>,
     pub qp_id: u32,
     pub doorbell: Doorbell,
     pub pusher: Option<Pusher>,
     pub atomics: bool,
     pub stalls: bool,
-    pub signal_when_full: bool,
 }
 
+#[repr(C)]
 pub struct SendRing<T> {
     cursor: Cursor,
-    shadow: Producer<T>,
+    shadow: Producer<SendRecord, T>,
     ring: *mut Slot,
-    /// Where the doorbell's index wraps.
-    entries: u32,
-    shape: Shape,
-    table: *mut u64,
-    msn_mask: u32,
-    /// The longest message that is one packet. It is a power of two once the queue is open.
-    mtu: u32,
+    /// How many bytes one step of the index is.
+    index_bytes: u32,
+    /// The most that one WQE moves the index.
+    max_stride: u32,
+    /// From this index on a WQE may reach the ring's end.
+    wraps_from: u32,
     max_message: u32,
+    mtu_log2: u32,
+    /// All ones if an inline request is staged and there is a pusher, and else 0.
+    wants_push: u32,
     limits: PayloadLimits,
-    atomics: bool,
+    table: Table,
     doorbell: Doorbell,
     pusher: Option<Box<Pusher>>,
-    /// An inline request is staged, and there is a pusher.
-    wants_push: bool,
-    duties: Duties,
+    /// The position of the first inline request that is staged.
+    first_inline: u32,
+    /// The requests before this position are known to have a CQE coming.
+    signaled_until: u32,
+    /// A run of this many unsignalled requests gets a CQE all the same.
+    longest_run: u32,
+    atomics: bool,
+    /// The QP has been seen ready to send since its last reset.
+    is_open: bool,
+    /// Where the index wraps.
+    entries: u32,
+    stall_due: Option<u32>,
+    qp: Arc<dyn QpControl>,
 }
 
-// SAFETY: the pointers lead into memory that the owner keeps mapped, and only this handle writes it.
+// SAFETY: the pointers lead into memory that the QP keeps mapped, and only this handle writes it.
 unsafe impl<T: Send> Send for SendRing<T> {}
+// SAFETY: a shared reference reaches only the positions.
+unsafe impl<T: Send> Sync for SendRing<T> {}
 
 impl<T: Held> SendRing<T> {
     /// # Safety
-    /// The ring must have `size.bytes` bytes, last as long as the owner, and have no other poster.
+    /// The ring must have `size.bytes` bytes, last as long as the QP, and have no other poster.
     /// The shadow queue must be no deeper than `size.depth`.
     pub unsafe fn new(parts: SendParts<T>) -> Self {
         let SendParts { ring, size, .. } = parts;
-        let (mut shape, msn_mask) = match size.table {
-            TableFormat::None => (Shape::empty(), 0),
-            TableFormat::ShortPsn => (Shape::SHORT_PSN, 0),
-            TableFormat::LongPsn => (Shape::LONG_PSN, 0),
-            TableFormat::Msn { mask } => (Shape::MSN, mask),
-        };
-        shape.set(Shape::VARIABLE, size.mode == WqeMode::Variable);
+        let largest = HEADER_SLOTS + size.sges.max(size.inline_bytes.div_ceil(SLOT_BYTES));
+        let (index_slots, max_stride) =
+            if size.mode == WqeMode::Variable { (1, largest) } else { (STATIC_SLOTS, 1) };
         Self {
-            cursor: Cursor { doorbell: DoorbellType::Send.key(parts.qp_id), psn: 0 },
+            cursor: Cursor { index: 0, psn: 0, key_and_epoch: DoorbellType::Send.key(parts.qp_id) },
             shadow: parts.shadow,
             ring,
-            entries: size.entries,
-            shape,
-            table: ring.wrapping_add(size.slots as usize).cast(),
-            msn_mask,
-            mtu: 0,
+            index_bytes: index_slots * SLOT_BYTES,
+            max_stride,
+            wraps_from: size.entries - max_stride,
             max_message: 0,
+            mtu_log2: 0,
+            wants_push: 0,
             limits: PayloadLimits { sges: size.sges, inline_bytes: size.inline_bytes },
-            atomics: parts.atomics,
+            table: Table::new(ring.wrapping_add(size.slots as usize).cast(), size.table),
             doorbell: parts.doorbell,
             pusher: parts.pusher.map(Box::new),
-            wants_push: false,
-            duties: Duties::new(parts.owner, parts.signal_when_full, parts.stalls),
+            first_inline: 0,
+            signaled_until: 0,
+            longest_run: size.depth / 2 + 1,
+            atomics: parts.atomics,
+            is_open: false,
+            entries: size.entries,
+            stall_due: parts.stalls.then_some(STALL_PERIOD),
+            qp: parts.qp,
         }
-    }
-
-    #[inline(always)]
-    pub fn limits(&self) -> PayloadLimits {
-        self.limits
     }
 
     /// How many more requests fit.
@@ -186,224 +140,172 @@ impl<T: Held> SendRing<T> {
     /// Writes one request to the ring. The device learns of it at the next [`commit`](Self::commit).
     ///
     /// # Safety
-    /// Inline pieces must be readable. Memory in a scatter list must be the device's to use until
-    /// the request retires.
+    /// What the payload points to must be readable. Memory in a scatter list must be the device's
+    /// to use until the request completes.
     #[inline(always)]
-    pub unsafe fn stage<P: Payload + ?Sized>(
+    pub unsafe fn stage(
         &mut self,
-        head: Head,
-        payload: &P,
+        wr: SendWr,
+        payload: impl Payload,
         held: T,
     ) -> Result<(), Refused<T>> {
         // SAFETY: passed on to the caller.
-        unsafe {
-            match self.stage_routinely(head, payload, held) {
-                Ok(()) => Ok(()),
-                // Copying the head here keeps it out of memory on the routine way.
-                Err(held) => self.stage_carefully(&head.copy(), payload, held),
+        match unsafe { self.stage_fast(wr, payload, held) } {
+            Ok(()) => Ok(()),
+            Err((Fault::NoRoom, held)) => {
+                // Word by word, so that the request is put in memory only here.
+                let [a, b, c, d] = wr.header.0;
+                // SAFETY: passed on to the caller.
+                unsafe { self.stage_slow(wr.wr_id, a, b, c, d, payload, held) }
             }
+            Err((fault, held)) => Err(Refused::new(fault.into_error(VERB, 0), held)),
         }
     }
 
-    /// As [`stage`](Self::stage), for a scatter list. A lone entry stays in registers.
+    /// Stages a request unless the queue is full, not yet open, or at the ring's end.
     ///
     /// # Safety
     /// As for [`stage`](Self::stage).
     #[inline(always)]
-    pub unsafe fn stage_list(
+    pub unsafe fn stage_fast(
         &mut self,
-        head: Head,
-        list: &[Sge],
+        wr: SendWr,
+        payload: impl Payload,
         held: T,
-    ) -> Result<(), Refused<T>> {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            let &[Sge { address, length, lkey }] = list else {
-                return self.stage(head, list, held);
-            };
-            let copy = || [Sge { address, length, lkey }];
-            match self.stage_routinely(head, copy().as_slice(), held) {
-                Ok(()) => Ok(()),
-                Err(held) => self.stage_carefully(&head.copy(), copy().as_slice(), held),
-            }
-        }
-    }
-
-    /// As [`stage`](Self::stage), but it calls nothing, and leaves all that is unusual to that.
-    ///
-    /// # Safety
-    /// As for [`stage`](Self::stage).
-    #[inline(always)]
-    pub unsafe fn stage_routinely<P: Payload + ?Sized>(
-        &mut self,
-        head: Head,
-        payload: &P,
-        held: T,
-    ) -> Result<(), T> {
-        let Ok(measured) = self.measure(&head.operation, payload) else {
+    ) -> Result<(), (Fault, T)> {
+        if self.cursor.index >= self.wraps_from || !self.shadow.has_credit() {
             cold_path();
-            return Err(held);
-        };
-        // The commonest shapes each get a copy of the code, with no more branches on the shape.
-        // SAFETY: passed on to the caller.
-        unsafe {
-            match self.shape {
-                Shape::RC_ON_P7 => {
-                    self.stage_in_place(Shape::RC_ON_P7, head, measured, payload, held)
-                }
-                Shape::RC_ON_P5 => {
-                    self.stage_in_place(Shape::RC_ON_P5, head, measured, payload, held)
-                }
-                shape => self.stage_in_place(shape, head, measured, payload, held),
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn stage_in_place<P: Payload + ?Sized>(
-        &mut self,
-        shape: Shape,
-        head: Head,
-        measured: Measured,
-        payload: &P,
-        held: T,
-    ) -> Result<(), T> {
-        let (cursor, stride) = (self.cursor, shape.stride(measured.slots));
-        if cursor.index() + stride >= self.entries || !self.shadow.has_credit() {
-            cold_path();
-            return Err(held);
+            return Err((Fault::NoRoom, held));
         }
         // SAFETY: there is credit, and the ring holds the shadow's depth of the largest WQEs.
         unsafe {
-            self.build(self.ring.add(shape.slot(cursor.index()) as usize), head, measured, payload);
-            self.enter(shape, cursor.index(), head, measured, held);
+            let wqe = self.ring.byte_add((self.cursor.index * self.index_bytes) as usize);
+            self.write(wqe.cast(), wr, payload, held)
         }
-        self.cursor.doorbell = cursor.doorbell + u64::from(stride);
+    }
+
+    /// Writes the WQE, its shadow entry and its PSNs, and moves the cursor on. After a refusal,
+    /// what it has written lies beyond the cursor.
+    ///
+    /// # Safety
+    /// There must be credit, and `wqe` must have room for the largest WQE.
+    #[inline(always)]
+    unsafe fn write(
+        &mut self,
+        wqe: *mut SendWqe,
+        SendWr { wr_id, header }: SendWr,
+        payload: impl Payload,
+        held: T,
+    ) -> Result<(), (Fault, T)> {
+        let SendWqe { wqe_type, flags, .. } = header.fields();
+        let (position, record) = (self.shadow.position(), self.shadow.next_record());
+        let Cursor { index, psn, .. } = self.cursor;
+        // SAFETY: passed on to the caller.
+        unsafe {
+            // Volatile, since a vector copy would stall on a header that was just stored in words.
+            (0..4).for_each(|word| wqe.cast::<u64>().add(word).write_volatile(header.0[word]));
+            ((*record).wr_id, (*record).start) = (wr_id, index as u16);
+            ((*record).wqe_type, (*record).flags) = (wqe_type, flags);
+
+            let (slots, length) = match self.write_payload(wqe, wqe_type, payload) {
+                Ok(size) => size,
+                Err(fault) => return Err((fault, held)),
+            };
+            ((*wqe).wqe_size, (*record).byte_len) = (slots as u16, length);
+
+            // An empty message takes a packet too.
+            let next_psn =
+                psn.wrapping_add(length.saturating_sub(1) >> self.mtu_log2).wrapping_add(1);
+            self.table.write(Entry { msn: position, index, wqe_type, start_psn: psn, next_psn });
+            (self.cursor.index, self.cursor.psn) = (index + slots.min(self.max_stride), next_psn);
+            self.shadow.push(position, held);
+        }
         Ok(())
     }
 
-    /// Every check on the request itself.
+    /// Writes and checks what follows the header. Returns the WQE's slots and the message's length.
     #[inline(always)]
-    fn measure<P: Payload + ?Sized>(
-        &self,
-        operation: &Operation,
-        payload: &P,
-    ) -> Result<Measured, Fault> {
-        let (slots, mut length) = payload.measure(self.limits)?;
-        if payload.is_inline() && operation.fetches() {
-            return Err(Fault::Invalid("a read or an atomic cannot be inline"));
-        }
-        if operation.is_atomic() {
-            self.check_atomic(slots, length)?;
-            length = ATOMIC_BYTES.into();
-        }
-        // An empty message takes a packet too.
-        let mut packets = 1;
-        if length > self.mtu.into() {
-            // The wire takes far longer over such a message than this detour does.
-            cold_path();
+    unsafe fn write_payload(
+        &mut self,
+        wqe: *mut SendWqe,
+        wqe_type: u8,
+        payload: impl Payload,
+    ) -> Result<(u32, u32), Fault> {
+        // SAFETY: the caller has room for the largest WQE.
+        unsafe {
+            let Written { slots, length, is_inline } =
+                payload.write(wqe.add(1).cast(), &self.limits)?;
+            if is_inline {
+                if wqe_type >= wqe_type::READ {
+                    return Err(Fault::Invalid("a read or an atomic cannot be inline"));
+                }
+                (*wqe).flags |= wqe_flag::INLINE;
+                if self.pusher.is_some() && self.wants_push == 0 {
+                    (self.wants_push, self.first_inline) = (u32::MAX, self.shadow.position());
+                }
+            } else if wqe_type >= wqe_type::COMPARE_SWAP {
+                self.check_atomic(slots, length)?;
+                return Ok((HEADER_SLOTS + 1, ATOMIC_BYTES));
+            }
             Fault::unless_at_most("the length", length, self.max_message)?;
-            packets += (length as u32 - 1) >> self.mtu.trailing_zeros();
+            (*wqe).length = length as u32;
+            Ok((HEADER_SLOTS + slots, length as u32))
         }
-        Ok(Measured { slots: HEADER_SLOTS + slots, length: length as u32, packets })
     }
 
     #[inline(always)]
     fn check_atomic(&self, sges: u32, length: u64) -> Result<(), Fault> {
         let beyond = |attribute, value, limit| Err(Fault::Limit { attribute, value, limit });
-        match () {
-            () if !self.atomics => {
-                Err(Fault::Invalid("this adapter, or its PCIe slot, has no atomics"))
-            }
-            () if sges != 1 => beyond("an atomic's number of SGEs", sges.into(), 1),
-            () if length < ATOMIC_BYTES.into() => {
-                beyond("an atomic's length", length, ATOMIC_BYTES)
-            }
-            () => Ok(()),
+        if !self.atomics {
+            Err(Fault::Invalid("this adapter, or its PCIe slot, has no atomics"))
+        } else if sges != 1 {
+            beyond("an atomic's number of SGEs", sges.into(), 1)
+        } else if length < ATOMIC_BYTES.into() {
+            beyond("an atomic's length", length, ATOMIC_BYTES)
+        } else {
+            Ok(())
         }
     }
 
-    /// Writes the WQE. `to` must have room for it.
+    /// Before a commit, asks for a CQE that the caller will not see if the queue is full, or if so
+    /// many requests have gone without one that polling could not make room for half the queue, or
+    /// for another `batch`.
     #[inline(always)]
-    unsafe fn build<P: Payload + ?Sized>(
-        &mut self,
-        to: *mut Slot,
-        head: Head,
-        measured: Measured,
-        payload: &P,
-    ) {
-        let mut flags = head.flags;
-        if payload.is_inline() {
-            flags |= wqe_flag::INLINE;
-            self.wants_push = self.pusher.is_some();
+    pub fn signal_if_due(&mut self, batch: u32) {
+        if batch > 1 {
+            self.longest_run = self.longest_run.min(self.shadow.depth() - batch + 1);
         }
-        // SAFETY: passed on to the caller.
-        unsafe {
-            let header = head.operation.header(flags, measured.slots, measured.length);
-            to.cast::<[Slot; 2]>().write(header.slots());
-            payload.write(to.add(HEADER_SLOTS as usize));
-        }
-    }
-
-    /// Enters the WQE that starts at `index` in the shadow queue and the table. There must be credit.
-    #[inline(always)]
-    unsafe fn enter(&mut self, shape: Shape, index: u32, head: Head, measured: Measured, held: T) {
-        let Measured { length, packets, .. } = measured;
-        let Head { id, operation: Operation { wqe_type, opcode, .. }, flags } = head;
-        let sequence = self.shadow.position();
-        // SAFETY: there is credit, and the index or the mask keeps an entry inside the table.
-        unsafe {
-            let psns = Psns::new(self.cursor.psn, packets);
-            if shape.contains(Shape::MSN) {
-                self.table.add((sequence & self.msn_mask) as usize).write(psns.msn_entry(index));
-            } else if shape.contains(Shape::LONG_PSN) {
-                self.table
-                    .cast::<[u64; 2]>()
-                    .add(index as usize)
-                    .write(psns.long_entry(wqe_type, index));
-            } else if shape.contains(Shape::SHORT_PSN) {
-                self.table.add(index as usize).write(psns.short_entry(wqe_type));
-            }
-            self.shadow.push(Record { id, length, start: index as u16, opcode, flags }, held);
-            self.cursor.psn = psns.next;
+        let run = self.shadow.position().wrapping_sub(self.signaled_until);
+        if run >= self.longest_run || !self.shadow.has_credit() {
+            self.end_unsignaled_run();
         }
     }
 
     /// Hands the staged requests to the device. There must be some.
     #[inline(always)]
     pub fn commit(&mut self) {
-        if self.wants_push { self.commit_by_push() } else { self.commit_by_doorbell() }
-    }
-
-    /// The same, for a caller that knows that none of them is inline.
-    #[inline(always)]
-    pub fn commit_by_doorbell(&mut self) {
-        let doorbell = self.publish();
-        self.doorbell.ring(doorbell);
-    }
-
-    /// As [`commit`](Self::commit), but it calls nothing. If it returns false, that must follow.
-    #[inline(always)]
-    pub fn commit_routinely(&mut self) -> bool {
-        !self.wants_push && {
-            let doorbell = self.publish();
-            self.doorbell.ring_routinely(doorbell)
+        if !self.commit_fast() {
+            self.commit_slow();
         }
     }
 
-    /// All that comes before a doorbell. Returns its value.
+    /// Commits by a plain doorbell store. If it returns false, [`commit`](Self::commit) must follow.
     #[inline(always)]
-    fn publish(&mut self) -> u64 {
-        let doorbell = self.cursor.doorbell;
+    pub fn commit_fast(&mut self) -> bool {
+        let (doorbell, position) = (self.doorbell_value(), self.shadow.position());
         // The poller must know of a request before its CQE can come.
-        self.shadow.publish();
-        barrier::wqes_before_doorbell();
-        doorbell
+        let diverted = self.shadow.publish() | self.wants_push;
+        self.doorbell.ring_fast(doorbell, position, diverted)
+    }
+
+    #[inline(always)]
+    fn doorbell_value(&self) -> u64 {
+        self.cursor.key_and_epoch | u64::from(self.cursor.index)
     }
 
     #[inline(always)]
     pub fn mark(&self) -> Mark {
-        Mark { cursor: self.cursor, position: self.shadow.position(), was_open: self.duties.open }
+        Mark { cursor: self.cursor, position: self.shadow.position(), was_open: self.is_open }
     }
 
     #[inline(always)]

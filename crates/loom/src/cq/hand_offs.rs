@@ -5,9 +5,10 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use loom::thread::{spawn, yield_now};
 
-use super::link::Handle;
-use super::mailbox::{Mail, Mailbox, attention};
+use super::commands::{Command, Commands, flag};
+use super::work_queue::QpHandle;
 use crate::posting::stage;
+use crate::queue::control::Stopped;
 use crate::queue::shadow::{Consumer, shadow};
 use crate::sync::AtomicBool;
 
@@ -21,34 +22,36 @@ enum Outcome {
 }
 
 struct Cq {
-    mailbox: Mailbox<Buffer>,
+    commands: Commands<Buffer>,
     /// The device has written a CQE for the one request.
     cqe: AtomicBool,
 }
 
-/// The steps of a thorough poll, in its order, for one QP.
+/// The steps of a slow poll, in its order, for one QP.
 struct Poller {
     cq: Arc<Cq>,
-    link: Option<Consumer<Buffer>>,
+    queue: Option<Consumer<u64, Buffer>>,
     cqe_is_spent: bool,
     stopped: bool,
 }
 
 impl Poller {
     fn new() -> (Self, Arc<Cq>) {
-        let cq = Arc::new(Cq { mailbox: Mailbox::new(0), cqe: AtomicBool::new(false) });
-        (Self { cq: cq.clone(), link: None, cqe_is_spent: false, stopped: false }, cq)
+        let cq = Arc::new(Cq { commands: Commands::new(0), cqe: AtomicBool::new(false) });
+        (Self { cq: cq.clone(), queue: None, cqe_is_spent: false, stopped: false }, cq)
     }
 
-    fn read_mail(&mut self) {
-        for letter in self.cq.mailbox.collect() {
-            match letter {
-                Mail::AttachSends(link) | Mail::AttachReceives(link) => self.link = Some(link),
-                Mail::Stopped(_) => self.stopped = true,
-                Mail::Detach(_) => {
+    fn run_commands(&mut self) {
+        for command in self.cq.commands.take() {
+            match command {
+                Command::AttachSends(queue) | Command::AttachReceives(queue) => {
+                    self.queue = Some(queue)
+                }
+                Command::Flush(_) => self.stopped = true,
+                Command::Detach(_) => {
                     self.cqe_is_spent |= self.cq.cqe.load(Acquire);
                     assert!(
-                        self.link.take().is_some() && self.cqe_is_spent,
+                        self.queue.take().is_some() && self.cqe_is_spent,
                         "a CQE outlives its QP"
                     );
                 }
@@ -57,21 +60,21 @@ impl Poller {
     }
 
     fn poll(&mut self) -> Option<Outcome> {
-        if self.cq.mailbox.attention() & attention::MAIL != 0 {
-            self.read_mail();
+        if self.cq.commands.has(flag::COMMANDS) {
+            self.run_commands();
         }
         if self.cqe_is_spent || !self.cq.cqe.load(Acquire) {
-            let link = self.link.as_mut().filter(|_| self.stopped)?;
-            return link.pop().map(|_| Outcome::Flushed);
+            let queue = self.queue.as_mut().filter(|_| self.stopped)?;
+            return queue.pop().map(|_| Outcome::Flushed);
         }
-        if self.link.is_none() {
-            self.read_mail();
+        if self.queue.is_none() {
+            self.run_commands();
         }
         if std::mem::replace(&mut self.cqe_is_spent, true) {
             return None;
         }
-        let link = self.link.as_mut().expect("a CQE's QP is known");
-        assert!(link.pop().expect("a CQE's request is known").1.is_some());
+        let queue = self.queue.as_mut().expect("a CQE's QP is known");
+        assert!(queue.pop().expect("a CQE's request is known").1.is_some());
         Some(Outcome::Completed)
     }
 
@@ -88,14 +91,14 @@ impl Poller {
 /// Makes a QP and posts one request. The CQE, if any, follows the doorbell.
 fn create_and_post(cq: &Cq, completes: bool) {
     let (_, mut producer, consumer) = shadow(1);
-    cq.mailbox.send(Mail::AttachSends(consumer));
+    cq.commands.send(Command::AttachSends(consumer));
     assert!(stage(&mut producer, 0, Some(loom::alloc::Track::new(()))));
     producer.publish();
     cq.cqe.store(completes, Release);
 }
 
 #[test]
-fn a_new_qps_first_cqe_finds_its_link_and_its_request() {
+fn a_new_qps_first_cqe_finds_its_queue_and_its_request() {
     loom::model(|| {
         let (mut poller, cq) = Poller::new();
         let poster = spawn(move || create_and_post(&cq, true));
@@ -111,7 +114,7 @@ fn a_stopped_qp_flushes_a_request_only_if_it_has_no_cqe() {
             let (mut poller, cq) = Poller::new();
             let stopper = spawn(move || {
                 create_and_post(&cq, completes);
-                cq.mailbox.send(Mail::Stopped(Handle));
+                cq.commands.send(Command::Flush(Stopped(QpHandle)));
             });
             assert_eq!(poller.wait() == Outcome::Completed, completes);
             stopper.join().unwrap();
@@ -126,26 +129,40 @@ fn a_qp_destroyed_during_a_poll_leaves_no_cqe_and_no_buffer() {
         let (mut poller, cq) = Poller::new();
         let destroyer = spawn(move || {
             create_and_post(&cq, true);
-            cq.mailbox.send(Mail::Detach(Handle));
+            cq.commands.send(Command::Detach(Stopped(QpHandle)));
         });
         let early = [poller.poll(), poller.poll()];
         destroyer.join().unwrap();
         assert!(early.iter().flatten().count() <= 1);
-        assert!(poller.poll().is_none() && poller.link.is_none());
+        assert!(poller.poll().is_none() && poller.queue.is_none());
     });
 }
 
 #[test]
-fn no_letter_waits_behind_a_lowered_flag() {
+fn no_command_waits_behind_a_lowered_flag() {
     loom::model(|| {
-        let mailbox = Arc::new(Mailbox::<()>::new(0));
-        let senders = [mailbox.clone(), mailbox.clone()]
-            .map(|it| spawn(move || it.send(Mail::Stopped(Handle))));
-        mailbox.set(attention::FAILED, true);
-        let early = mailbox.collect().len();
+        let commands = Arc::new(Commands::<()>::new(0));
+        let senders = [commands.clone(), commands.clone()]
+            .map(|it| spawn(move || it.send(Command::Flush(Stopped(QpHandle)))));
+        commands.set(flag::RETRY, true);
+        let early = commands.take().len();
         senders.into_iter().for_each(|sender| sender.join().unwrap());
-        let flag = if early < 2 { attention::MAIL } else { 0 };
-        assert_eq!(mailbox.attention(), attention::FAILED | flag);
-        assert_eq!(early + mailbox.collect().len(), 2);
+        assert_eq!((commands.has(flag::RETRY), commands.has(flag::COMMANDS)), (true, early < 2));
+        assert_eq!(early + commands.take().len(), 2);
+    });
+}
+
+#[test]
+fn a_flush_is_found_by_the_poll_after_an_arm_or_else_raises_the_event() {
+    loom::model(|| {
+        let (_, cq) = Poller::new();
+        let flusher = cq.clone();
+        let raises_event = spawn(move || {
+            flusher.commands.send(Command::Flush(Stopped(QpHandle)));
+            flusher.commands.set(flag::ARMED, false)
+        });
+        cq.commands.set(flag::ARMED, true);
+        let is_found = cq.commands.has(flag::COMMANDS);
+        assert!(raises_event.join().unwrap() || is_found);
     });
 }

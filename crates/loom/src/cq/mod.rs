@@ -1,11 +1,12 @@
-//! The real mailbox, with links that are bare shadow queues.
+//! The real commands, with work queues that are bare shadow queues.
 
+#[path = "../../../../src/cq/commands.rs"]
+mod commands;
 mod hand_offs;
-#[path = "../../../../src/cq/mailbox.rs"]
-mod mailbox;
 
-mod link {
-    pub use crate::queue::shadow::{Consumer as RecvLink, Consumer as SendLink};
+mod work_queue {
+    pub type SendQueue<T> = crate::queue::shadow::Consumer<u64, T>;
+    pub type RecvQueue<T> = SendQueue<T>;
 
-    pub struct Handle;
+    pub struct QpHandle;
 }

@@ -3,6 +3,9 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use bnxt_re::QpState;
+use bnxt_re::resource::qp_control::move_to;
+
 use super::{Entry, Record};
 
 const SEND: u8 = 0;
@@ -39,6 +42,9 @@ pub fn allow(chip: &str, stock: &mut Record, ours: &mut Record) {
     // Stock never gives these back.
     let commands = ours.lines.entry("commands").or_default();
     commands.retain(|command| command != "release_toggle_page");
+    // The program moves no QP to ERR, but we do before destroying one that has an SRQ.
+    let to_err = format!("{:?}", move_to(QpState::Error).base);
+    commands.retain(|command| *command != to_err);
 }
 
 /// With an SRQ the kernel ignores the receive caps. Stock passes them on, and we send zeroes.

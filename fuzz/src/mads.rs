@@ -8,8 +8,8 @@ use std::time::Duration;
 use arbitrary::Arbitrary;
 use bnxt_re::abi::rdma_cm::{CommandHeader, ConnParam, Id, command, port_space};
 use bnxt_re_sim::cm::UserMemory;
-use bnxt_re_sim::services::Datagram;
-use bnxt_re_sim::services::mad::Mad;
+use bnxt_re_sim::gsi::Datagram;
+use bnxt_re_sim::gsi::mad::Mad;
 use zerocopy::IntoBytes;
 
 use crate::cm_rig::{Process, SERVER_QP, SERVICE, param, processes, run_over};

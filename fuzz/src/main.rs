@@ -21,7 +21,7 @@ mod replies;
 use std::sync::LazyLock;
 
 use arbitrary::{Arbitrary, Unstructured};
-use bnxt_re_sim::{cm, link, services};
+use bnxt_re_sim::{cm, gsi, link};
 
 type Target = fn(&[u8]);
 

@@ -21,11 +21,11 @@ use crate::os::uncancellable;
 /// While a poller takes the frames, the thread looks in this often and costs senders nothing.
 const NAP: Duration = Duration::from_millis(1);
 /// Stands for no deadline.
-const AGES: Duration = Duration::from_secs(24 * 60 * 60);
+const NO_DEADLINE: Duration = Duration::from_secs(24 * 60 * 60);
 /// A poller that has left a frame lying this long is waiting for something else.
-const NEGLECT: Duration = Duration::from_micros(100);
+const POLLER_GRACE: Duration = Duration::from_micros(100);
 /// How long the thread then listens, whoever polls.
-const DISTRUST: Duration = Duration::from_millis(100);
+const LISTEN_PERIOD: Duration = Duration::from_millis(100);
 /// A peer that never stops sending must not keep a poller from its completions.
 const SHARED_ROUNDS: usize = 16;
 /// A poller offers its processor after this many polls that find no work.
@@ -45,7 +45,7 @@ struct Shared {
     station: Arc<Station>,
     /// Frames may come from other adapters.
     has_peers: bool,
-    vain_polls: AtomicU32,
+    idle_polls: AtomicU32,
 }
 
 impl Shared {
@@ -79,9 +79,9 @@ impl Shared {
             let napped = state.asleep.take().is_some_and(|(_, listening)| !listening);
             if napped
                 && self.station.has_work()
-                && state.last_poll.is_some_and(|at| at.elapsed() > NEGLECT)
+                && state.last_poll.is_some_and(|at| at.elapsed() > POLLER_GRACE)
             {
-                state.listen_until = Instant::now() + DISTRUST;
+                state.listen_until = Instant::now() + LISTEN_PERIOD;
             }
             state.device.kernel.events.refill(Instant::now());
             let now = self.work(&mut state);
@@ -94,7 +94,7 @@ impl Shared {
 
     fn plan_sleep(&self, state: &State, now: Instant) -> (Instant, bool) {
         let device = &state.device;
-        let mut deadline = device.deadline().unwrap_or(now + AGES);
+        let mut deadline = device.deadline().unwrap_or(now + NO_DEADLINE);
         if !self.has_peers || device.is_paused {
             return (deadline, false);
         }
@@ -133,7 +133,7 @@ impl Engine {
             state: Mutex::new(state),
             station,
             has_peers,
-            vain_polls: AtomicU32::new(0),
+            idle_polls: AtomicU32::new(0),
         });
         let served = shared.clone();
         let thread = without_signals(|| {
@@ -161,9 +161,9 @@ impl Engine {
         if let Some(mut state) = shared.state.try_lock() {
             state.last_poll = Some(uncancellable(|| shared.work(&mut state)));
         }
-        let vain = if had_work { 0 } else { shared.vain_polls.load(Relaxed).wrapping_add(1) };
-        shared.vain_polls.store(vain, Relaxed);
-        if !had_work && vain.is_multiple_of(POLLS_PER_YIELD) {
+        let polls = if had_work { 0 } else { shared.idle_polls.load(Relaxed).wrapping_add(1) };
+        shared.idle_polls.store(polls, Relaxed);
+        if !had_work && polls.is_multiple_of(POLLS_PER_YIELD) {
             thread::yield_now();
         }
     }

@@ -13,6 +13,8 @@ mod dmabuf;
 mod engine;
 mod environment;
 mod gid;
+#[doc(hidden)]
+pub mod gsi;
 mod host;
 mod kernel;
 #[doc(hidden)]
@@ -26,8 +28,6 @@ mod profile;
 mod qp1;
 #[doc(hidden)]
 pub mod reserved;
-#[doc(hidden)]
-pub mod services;
 mod violation;
 
 pub use adapter::{Adapter, Builder};

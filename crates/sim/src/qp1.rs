@@ -7,9 +7,9 @@ use bnxt_re_nic::wire::{self, Body, Headers, ImmOrInv, Packet};
 use zerocopy::IntoBytes;
 
 use crate::gid;
+use crate::gsi::mad::Mad;
+use crate::gsi::{Datagram, Route};
 use crate::link::{StationId, Transmitter};
-use crate::services::mad::Mad;
-use crate::services::{Datagram, Route};
 
 /// The QP of the general services, which has no rings here.
 const QP1: u32 = 1;

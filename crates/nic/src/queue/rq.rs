@@ -1,4 +1,4 @@
-//! ReceiveWqe rings: a QP's own, and shared ones.
+//! Receive rings: a QP's own, and shared ones.
 
 use std::sync::Arc;
 

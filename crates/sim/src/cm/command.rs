@@ -16,7 +16,7 @@ use super::describe;
 use super::id::{CmId, RC, errno, require};
 use super::id_table::IdTable;
 use super::platform::Platform;
-use crate::services::Sender;
+use crate::gsi::Sender;
 
 /// `IB_EVENT_COMM_EST`.
 const COMMUNICATION_ESTABLISHED: u32 = 4;

@@ -8,7 +8,7 @@ use super::message::{
     CommId, Disconnect, DisconnectReply, Message, Mra, Ready, Reject, Reply, SidrReply,
     sidr_status, subject,
 };
-use crate::services::{Datagram, Retry, Route, Sender};
+use crate::gsi::{Datagram, Retry, Route, Sender};
 
 /// The wait before a message is repeated: about a second, a quarter of Linux's.
 pub const RESPONSE_TIMEOUT: u8 = 18;

@@ -16,7 +16,7 @@ use super::message::{CommId, Message, RELIABLE_CONNECTION, Reject, SidrReply, si
 use super::pending::{PendingRequest, PendingRequests};
 use super::platform::{LocalAddress, Platform};
 use super::{describe, translate};
-use crate::services::Sender;
+use crate::gsi::Sender;
 
 /// A listener in the InfiniBand port space may leave its QP type open.
 const ANY_QP_TYPE: u8 = 0;

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use super::connection::{Connection, Notice, REPEAT_SPAN, State};
 use super::message::{CommId, DisconnectReply, Message};
+use crate::gsi::{Datagram, Delivery, Route, Sender};
 use crate::link::StationId;
-use crate::services::{Datagram, Delivery, Route, Sender};
 
 /// What has happened to one connection.
 pub enum Report {
@@ -93,7 +93,7 @@ impl Manager {
         }
     }
 
-    /// Takes what the services layer has for the CM's agent.
+    /// Takes what the GSI has for the CM's agent.
     pub fn deliver(&mut self, wire: &mut Sender, delivery: Delivery) -> Option<(CommId, Report)> {
         match delivery {
             Delivery::Unsolicited(datagram) => self.receive(wire, datagram),

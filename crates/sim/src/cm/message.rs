@@ -1,6 +1,6 @@
 //! The communication management messages of the InfiniBand specification, chapter 12.
 
-use crate::services::mad::{Class, DATA_SIZE, Mad, method};
+use crate::gsi::mad::{Class, DATA_SIZE, Mad, method};
 
 pub const CLASS: Class = Class { number: 0x07, version: 2 };
 

@@ -27,9 +27,9 @@ pub use channel::{ChannelId, Readiness};
 pub use command::UserMemory;
 pub use platform::{LocalAddress, Platform};
 
+use crate::gsi::mad::method;
+use crate::gsi::{Agent, Datagram, Delivery, Gsi};
 use crate::link::StationId;
-use crate::services::mad::method;
-use crate::services::{Agent, Datagram, Delivery, Gsi};
 use id_table::IdTable;
 
 /// How often the processes at the far end of connections are asked after.
@@ -37,7 +37,7 @@ const LIVENESS_CHECK_PERIOD: Duration = Duration::from_millis(200);
 
 /// One adapter's general services, with the connection manager as their consumer.
 pub struct Management {
-    services: Gsi,
+    gsi: Gsi,
     agent: Agent,
     table: IdTable,
     next_liveness_check: Option<Instant>,
@@ -47,13 +47,13 @@ pub struct Management {
 
 impl Management {
     pub fn new(platform: Platform) -> Self {
-        let mut services = Gsi::default();
-        let agent = services.register(message::CLASS, &[method::SEND]);
-        services.snoop(|direction, Datagram { route, mad }| {
+        let mut gsi = Gsi::default();
+        let agent = gsi.register(message::CLASS, &[method::SEND]);
+        gsi.snoop(|direction, Datagram { route, mad }| {
             tracing::trace!("QP1 {direction:?}, peer {}: {mad}", route.remote);
         });
         Self {
-            services,
+            gsi,
             agent: agent.expect("the first claim has no rival"),
             table: IdTable::new(platform),
             next_liveness_check: None,
@@ -78,7 +78,7 @@ impl Management {
 
     /// Closes the file, which destroys its IDs.
     pub fn close(&mut self, channel: ChannelId, now: Instant) {
-        let wire = &mut self.services.sender(self.agent, now);
+        let wire = &mut self.gsi.sender(self.agent, now);
         self.table.close(wire, channel);
     }
 
@@ -90,7 +90,7 @@ impl Management {
         memory: &dyn UserMemory,
         now: Instant,
     ) -> io::Result<()> {
-        let wire = &mut self.services.sender(self.agent, now);
+        let wire = &mut self.gsi.sender(self.agent, now);
         let outcome = command::execute(&mut self.table, wire, channel, written, memory);
         self.watch_peers(now);
         outcome
@@ -98,7 +98,7 @@ impl Management {
 
     /// Takes a datagram that has arrived on QP1.
     pub fn receive(&mut self, datagram: Datagram, now: Instant) {
-        if let Some((_, delivery)) = self.services.receive(datagram) {
+        if let Some((_, delivery)) = self.gsi.receive(datagram) {
             self.deliver(delivery, now);
             self.watch_peers(now);
         }
@@ -106,22 +106,22 @@ impl Management {
 
     /// The next datagram to leave by QP1.
     pub fn transmit(&mut self) -> Option<Datagram> {
-        self.services.transmit()
+        self.gsi.transmit()
     }
 
     /// When [`expire`](Self::expire) next has work.
     pub fn deadline(&self) -> Option<Instant> {
-        let deadlines = [self.services.deadline(), self.table.deadline(), self.next_liveness_check];
+        let deadlines = [self.gsi.deadline(), self.table.deadline(), self.next_liveness_check];
         deadlines.into_iter().flatten().min()
     }
 
     /// Does what is due by `now`.
     pub fn expire(&mut self, now: Instant) {
-        for (_, delivery) in self.services.expire(now) {
+        for (_, delivery) in self.gsi.expire(now) {
             self.deliver(delivery, now);
         }
         if self.table.deadline().is_some_and(|due| due <= now) {
-            self.table.expire(&mut self.services.sender(self.agent, now));
+            self.table.expire(&mut self.gsi.sender(self.agent, now));
             self.watch_peers(now);
         }
         if self.next_liveness_check.is_some_and(|due| due <= now) {
@@ -130,7 +130,7 @@ impl Management {
     }
 
     fn deliver(&mut self, delivery: Delivery, now: Instant) {
-        let wire = &mut self.services.sender(self.agent, now);
+        let wire = &mut self.gsi.sender(self.agent, now);
         if let Some((connection, report)) = self.table.manager.deliver(wire, delivery) {
             self.table.take_report(wire, connection, report);
         }
@@ -143,7 +143,7 @@ impl Management {
     }
 
     fn check_liveness(&mut self, now: Instant) {
-        let wire = &mut self.services.sender(self.agent, now);
+        let wire = &mut self.gsi.sender(self.agent, now);
         for &station in &self.missing {
             for (connection, report) in self.table.manager.end_connections_to(wire, station) {
                 self.table.take_report(wire, connection, report);

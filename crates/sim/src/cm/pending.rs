@@ -8,8 +8,8 @@ use super::addressing::IpRequest;
 use super::channel::Handle;
 use super::message::Message;
 use super::platform::gid_address;
+use crate::gsi::Route;
 use crate::link::Station;
-use crate::services::Route;
 
 /// How long a request waits for a listener before it is refused. qperf and perftest let their
 /// clients call just before they listen, and count on the time that hardware takes.

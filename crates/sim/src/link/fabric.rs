@@ -73,7 +73,7 @@ impl Fabric {
         unsafe { &*self.0.table.as_ptr().cast() }
     }
 
-    /// Maps the ring between two seats. Without it, their frames are lost.
+    /// Maps the ring between two slots. Without it, their frames are lost.
     pub(super) fn ring(&self, from: usize, to: usize) -> Option<Ring> {
         static TOLD: AtomicBool = AtomicBool::new(false);
         let explain = |error: &io::Error| {
@@ -89,7 +89,7 @@ impl Fabric {
         self.map_ring(from, to).inspect_err(explain).ok()
     }
 
-    /// Rings of low seats come first, so the file stays short.
+    /// Rings of low slots come first, so the file stays short.
     fn map_ring(&self, from: usize, to: usize) -> io::Result<Ring> {
         let index = if from >= to { from * from + to } else { to * to + to + 1 + from };
         let offset = (TABLE_BYTES + index * RING_BYTES) as u64;
@@ -118,15 +118,15 @@ impl Fabric {
         file.unlock().map(|()| result)
     }
 
-    /// Marks `seat` as held by this process for as long as the result lives.
-    pub(super) fn hold(&self, seat: usize) -> io::Result<Option<Presence>> {
-        let hold = |path: &PathBuf| Presence::hold(path, &self.0.file, seat);
+    /// Marks `slot` as held by this process for as long as the result lives.
+    pub(super) fn hold(&self, slot: usize) -> io::Result<Option<Presence>> {
+        let hold = |path: &PathBuf| Presence::hold(path, &self.0.file, slot);
         self.0.path.as_ref().map(hold).transpose()
     }
 
-    /// Whether the process that took `seat` still runs.
-    pub(super) fn is_held(&self, seat: usize) -> bool {
-        self.0.path.is_none() || presence::is_held(&self.0.file, seat)
+    /// Whether the process that took `slot` still runs.
+    pub(super) fn is_held(&self, slot: usize) -> bool {
+        self.0.path.is_none() || presence::is_held(&self.0.file, slot)
     }
 }
 

@@ -204,11 +204,11 @@ impl Station {
 
     /// Moves the station to another network namespace, as a test's stand-in for a container.
     pub fn set_namespace(&self, namespace: u32) {
-        self.seat_of(self.id()).occupant.namespace.store(namespace, Relaxed);
+        self.slot_of(self.id()).identity.namespace.store(namespace, Relaxed);
     }
 
     fn shares_namespace(&self, other: StationId) -> bool {
-        let namespace = |station| self.seat_of(station).occupant.namespace.load(Relaxed);
+        let namespace = |station| self.slot_of(station).identity.namespace.load(Relaxed);
         namespace(other) == namespace(self.id())
     }
 
@@ -225,7 +225,7 @@ impl Station {
         (self.claims().chain(port))
             .filter(move |(_, slot)| slot.name.load(Relaxed) == name(space, port))
             .map(move |(ticket, slot)| (ticket, slot.owner(), slot.load(space, port)))
-            .filter(|(_, owner, _)| self.is_seated(*owner))
+            .filter(|(_, owner, _)| self.is_attached(*owner))
     }
 
     fn holders_of(&self, address: IpAddr) -> impl Iterator<Item = StationId> {
@@ -241,7 +241,7 @@ impl Station {
 
     fn store(&self, claim: &PortClaim, earlier: Option<PortTicket>) -> io::Result<PortTicket> {
         let claims = self.claims();
-        let lapsed = || claims.chain(claim.port).find(|(_, slot)| !self.is_seated(slot.owner()));
+        let lapsed = || claims.chain(claim.port).find(|(_, slot)| !self.is_attached(slot.owner()));
         let ticket = earlier.or_else(|| Some(lapsed()?.0)).or_else(|| claims.grow(claim.port));
         let ticket = ticket.ok_or(io::Error::from_raw_os_error(libc::ENOMEM))?;
         claims.slots[ticket.0].store(self.id(), claim);

@@ -10,7 +10,7 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use crate::reserved::Reserved;
 
-/// Keeps the lock on one seat's byte.
+/// Keeps the lock on one slot's byte.
 #[expect(dead_code, reason = "the fields are held, not read")]
 pub enum Presence {
     /// A mapping keeps the lock's open file alive, and can be kept from forked children, which
@@ -22,15 +22,15 @@ pub enum Presence {
 
 impl Presence {
     /// `observer` is another opening of the file at `path`.
-    pub fn hold(path: &Path, observer: &File, seat: usize) -> io::Result<Self> {
+    pub fn hold(path: &Path, observer: &File, slot: usize) -> io::Result<Self> {
         let lock = || -> io::Result<File> {
             let file = File::options().read(true).write(true).open(path)?;
-            lock_command(&file, libc::F_OFD_SETLK, seat)?;
+            lock_command(&file, libc::F_OFD_SETLK, slot)?;
             Ok(file)
         };
         let mapping = MmapOptions::new().len(1).map_raw(&lock()?)?;
         mapping.advise(Advice::DontFork)?;
-        if is_held(observer, seat) {
+        if is_held(observer, slot) {
             Ok(Self::Mapping(mapping))
         } else {
             lock().map(Reserved::new).map(Self::Descriptor)
@@ -38,16 +38,16 @@ impl Presence {
     }
 }
 
-/// When in doubt the seat counts as held, so that it is never given out twice.
-pub fn is_held(file: &File, seat: usize) -> bool {
-    !lock_command(file, libc::F_OFD_GETLK, seat).is_ok_and(|kind| kind == libc::F_UNLCK)
+/// When in doubt the slot counts as held, so that it is never given out twice.
+pub fn is_held(file: &File, slot: usize) -> bool {
+    !lock_command(file, libc::F_OFD_GETLK, slot).is_ok_and(|kind| kind == libc::F_UNLCK)
 }
 
-fn lock_command(file: &File, command: libc::c_int, seat: usize) -> io::Result<libc::c_int> {
+fn lock_command(file: &File, command: libc::c_int, slot: usize) -> io::Result<libc::c_int> {
     let mut lock = libc::flock {
         l_type: libc::F_WRLCK as _,
         l_whence: libc::SEEK_SET as _,
-        l_start: seat as _,
+        l_start: slot as _,
         l_len: 1,
         l_pid: 0,
     };

@@ -15,7 +15,7 @@ const WORD_BITS: usize = u64::BITS as usize;
 /// The receiving half of a link.
 pub struct Receiver {
     rings: Vec<Option<Ring>>,
-    /// Seats yet to have their turn in this round, so that no sender starves another.
+    /// Slots yet to have their turn in this round, so that no sender starves another.
     round: [u64; PENDING_WORDS],
     capture: Option<Capture>,
     station: Arc<Station>,
@@ -31,20 +31,20 @@ impl Receiver {
     ///
     /// This also takes the news that a full ring has room, so retry held-back sends afterwards.
     pub fn receive(&mut self) -> Option<Frame<'_>> {
-        let room = &self.station.seat_of(self.station.id()).room;
+        let room = &self.station.slot_of(self.station.id()).room;
         if room.load(Relaxed) != 0 {
             room.swap(0, SeqCst);
         }
-        let (seat, label) = loop {
-            let seat = self.next_turn()?;
-            if let Some(label) = self.peek(seat) {
-                break (seat, label);
+        let (slot, label) = loop {
+            let slot = self.next_turn()?;
+            if let Some(label) = self.peek(slot) {
+                break (slot, label);
             }
         };
-        let frame = Frame { ring: self.rings[seat].as_mut()?, label, station: &self.station };
+        let frame = Frame { ring: self.rings[slot].as_mut()?, label, station: &self.station };
         if let Some(capture) = &self.capture {
             // A sender that captures to the same file has written it already.
-            if self.station.seat_of(label.from).occupant.capture.load(Relaxed) != capture.id() {
+            if self.station.slot_of(label.from).identity.capture.load(Relaxed) != capture.id() {
                 capture.record(&frame);
             }
         }
@@ -53,7 +53,7 @@ impl Receiver {
 
     fn next_turn(&mut self) -> Option<usize> {
         if self.round == [0; PENDING_WORDS] {
-            let pending = &self.station.seat_of(self.station.id()).pending;
+            let pending = &self.station.slot_of(self.station.id()).pending;
             self.round = pending.each_ref().map(|word| word.load(SeqCst));
         }
         let (index, word) = self.round.iter_mut().enumerate().find(|(_, word)| **word != 0)?;
@@ -62,25 +62,25 @@ impl Receiver {
         Some(index * WORD_BITS + bit)
     }
 
-    /// Finds a frame from `seat`, or else clears its pending bit.
-    fn peek(&mut self, seat: usize) -> Option<Label> {
-        if let Some(label) = self.first_for_us(seat) {
+    /// Finds a frame from `slot`, or else clears its pending bit.
+    fn peek(&mut self, slot: usize) -> Option<Label> {
+        if let Some(label) = self.first_for_us(slot) {
             return Some(label);
         }
-        let (word, bit) = (seat / WORD_BITS, 1 << (seat % WORD_BITS));
-        self.station.seat_of(self.station.id()).pending[word].fetch_and(!bit, SeqCst);
+        let (word, bit) = (slot / WORD_BITS, 1 << (slot % WORD_BITS));
+        self.station.slot_of(self.station.id()).pending[word].fetch_and(!bit, SeqCst);
         // A sender that saw the bit still set has not set it again.
-        let label = self.first_for_us(seat)?;
-        self.station.seat_of(self.station.id()).pending[word].fetch_or(bit, SeqCst);
+        let label = self.first_for_us(slot)?;
+        self.station.slot_of(self.station.id()).pending[word].fetch_or(bit, SeqCst);
         Some(label)
     }
 
-    /// Skips frames that were meant for an earlier occupant of our seat.
-    fn first_for_us(&mut self, seat: usize) -> Option<Label> {
+    /// Skips frames that were meant for an earlier station in our slot.
+    fn first_for_us(&mut self, slot: usize) -> Option<Label> {
         let station = &*self.station;
-        let ring = match &mut self.rings[seat] {
+        let ring = match &mut self.rings[slot] {
             Some(ring) => ring,
-            unmapped => unmapped.insert(station.fabric.ring(seat, station.id().seat())?),
+            unmapped => unmapped.insert(station.fabric.ring(slot, station.id().slot())?),
         };
         loop {
             let label = ring.peek()?;
@@ -117,9 +117,9 @@ impl Deref for Frame<'_> {
 impl Drop for Frame<'_> {
     fn drop(&mut self) {
         if self.ring.pop(self.label) {
-            let seat = self.station.seat_of(self.label.from);
-            seat.room.store(1, SeqCst);
-            signal::notify(&seat.signal);
+            let slot = self.station.slot_of(self.label.from);
+            slot.room.store(1, SeqCst);
+            signal::notify(&slot.signal);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A ring of frames in shared memory, with one writer and one reader.
 //!
-//! Its positions outlive both: a new occupant of a seat goes on where the last one stopped.
+//! Its positions outlive both: a new station in a slot goes on where the last one stopped.
 #![expect(unsafe_code, reason = "lends out shared memory")]
 
 use std::slice;

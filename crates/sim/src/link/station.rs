@@ -1,4 +1,4 @@
-//! One adapter instance's seat on the fabric: its QP numbers and its sleep.
+//! One adapter instance's slot on the fabric: its QP numbers and its sleep.
 
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -8,7 +8,7 @@ use std::{fs, io};
 use super::fabric::Fabric;
 use super::presence::Presence;
 use super::signal;
-use super::table::{MAX_STATIONS, QP_NUMBERS, Seat, StationId};
+use super::table::{MAX_STATIONS, QP_NUMBERS, StationId, StationSlot};
 
 /// QP0 and QP1 are special.
 const FIRST_QP_NUMBER: u32 = 2;
@@ -26,18 +26,18 @@ impl Station {
         let (id, presence) = fabric.exclusively(|| {
             // Processes mostly end without leaving.
             discard_unused_rings(&fabric);
-            let free = (0..MAX_STATIONS).find(|&seat| !is_taken(&fabric, seat));
+            let free = (0..MAX_STATIONS).find(|&slot| !is_taken(&fabric, slot));
             let index = free.ok_or_else(|| {
                 io::Error::other(format!("{MAX_STATIONS} processes already use the adapter"))
             })?;
             let presence = fabric.hold(index)?;
             let id = StationId::new(index, table.arrivals.fetch_add(1, Relaxed));
-            let seat = &table.seats[index];
-            seat.pending.iter().for_each(|word| word.store(0, Relaxed));
-            seat.signal.store(0, Relaxed);
-            seat.occupant.capture.store(capture, Relaxed);
-            seat.occupant.namespace.store(network_namespace(), Relaxed);
-            seat.occupant.id.store(id.0, Release);
+            let slot = &table.slots[index];
+            slot.pending.iter().for_each(|word| word.store(0, Relaxed));
+            slot.signal.store(0, Relaxed);
+            slot.identity.capture.store(capture, Relaxed);
+            slot.identity.namespace.store(network_namespace(), Relaxed);
+            slot.identity.id.store(id.0, Release);
             io::Result::Ok((id, presence))
         })??;
         Ok(Self { fabric, id, presence })
@@ -48,18 +48,18 @@ impl Station {
         self.id
     }
 
-    pub(super) fn seat_of(&self, station: StationId) -> &Seat {
-        &self.fabric.table().seats[station.seat()]
+    pub(super) fn slot_of(&self, station: StationId) -> &StationSlot {
+        &self.fabric.table().slots[station.slot()]
     }
 
-    /// False once `station` has left. A killed one stays seated until its seat is needed.
-    pub(super) fn is_seated(&self, station: StationId) -> bool {
-        station.0 != 0 && self.seat_of(station).occupant.id.load(Acquire) == station.0
+    /// False once `station` has left. A killed one stays attached until its slot is needed.
+    pub(super) fn is_attached(&self, station: StationId) -> bool {
+        station.0 != 0 && self.slot_of(station).identity.id.load(Acquire) == station.0
     }
 
     /// Whether `station` is still there. It may cost a system call.
     pub fn is_alive(&self, station: StationId) -> bool {
-        station == self.id || self.is_seated(station) && self.fabric.is_held(station.seat())
+        station == self.id || self.is_attached(station) && self.fabric.is_held(station.slot())
     }
 
     /// Takes the next free QP number, below 2^20. Frames for it come to this station.
@@ -91,26 +91,26 @@ impl Station {
     ///
     /// It stays true until [`Receiver::receive`](super::Receiver::receive) has found nothing.
     pub fn has_work(&self) -> bool {
-        let seat = self.seat_of(self.id);
-        seat.pending.iter().any(|word| word.load(SeqCst) != 0) || seat.room.load(SeqCst) != 0
+        let slot = self.slot_of(self.id);
+        slot.pending.iter().any(|word| word.load(SeqCst) != 0) || slot.room.load(SeqCst) != 0
     }
 
     /// Sleeps until there is work, `deadline` or a [`wake`](Self::wake). It may return early.
     ///
     /// Only one thread may wait or nap at a time.
     pub fn wait(&self, deadline: Option<Instant>) {
-        signal::sleep(&self.seat_of(self.id).signal, deadline, Some(&|| self.has_work()));
+        signal::sleep(&self.slot_of(self.id).signal, deadline, Some(&|| self.has_work()));
     }
 
     /// As [`wait`](Self::wait), but deaf to frames, so that senders make no system call.
     /// It is for the adapter's thread while a spinning poller does the work.
     pub fn nap(&self, deadline: Instant) {
-        signal::sleep(&self.seat_of(self.id).signal, Some(deadline), None);
+        signal::sleep(&self.slot_of(self.id).signal, Some(deadline), None);
     }
 
     /// Ends the current wait or nap, or else the next. A system call only if one is under way.
     pub fn wake(&self) {
-        signal::wake(&self.seat_of(self.id).signal);
+        signal::wake(&self.slot_of(self.id).signal);
     }
 }
 
@@ -119,13 +119,13 @@ fn network_namespace() -> u32 {
     fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino() as u32)
 }
 
-fn is_taken(fabric: &Fabric, seat: usize) -> bool {
-    fabric.table().seats[seat].occupant.id.load(Acquire) != 0 && fabric.is_held(seat)
+fn is_taken(fabric: &Fabric, slot: usize) -> bool {
+    fabric.table().slots[slot].identity.id.load(Acquire) != 0 && fabric.is_held(slot)
 }
 
 /// Gives back the rings' memory and the ports' slots if no station is left. A failure only wastes it.
 fn discard_unused_rings(fabric: &Fabric) {
-    if !(0..MAX_STATIONS).any(|seat| is_taken(fabric, seat)) {
+    if !(0..MAX_STATIONS).any(|slot| is_taken(fabric, slot)) {
         _ = fabric.discard_rings();
         fabric.table().claims.clear();
     }
@@ -134,9 +134,9 @@ fn discard_unused_rings(fabric: &Fabric) {
 impl Drop for Station {
     fn drop(&mut self) {
         let (fabric, presence) = (&self.fabric, self.presence.take());
-        // On failure the seat lapses as a killed station's does.
+        // On failure the slot lapses as a killed station's does.
         _ = fabric.exclusively(|| {
-            fabric.table().seats[self.id.seat()].occupant.id.store(0, Release);
+            fabric.table().slots[self.id.slot()].identity.id.store(0, Release);
             drop(presence);
             discard_unused_rings(fabric);
         });

@@ -16,30 +16,30 @@ pub struct StationId(pub(super) u32);
 
 impl StationId {
     /// `serial` counts arrivals. The result is never zero, which means nobody.
-    pub(super) fn new(seat: usize, serial: u32) -> Self {
-        let seats = MAX_STATIONS as u32;
-        Self((serial % (u32::MAX / seats) + 1) * seats + seat as u32)
+    pub(super) fn new(slot: usize, serial: u32) -> Self {
+        let slots = MAX_STATIONS as u32;
+        Self((serial % (u32::MAX / slots) + 1) * slots + slot as u32)
     }
 
-    pub(super) fn seat(self) -> usize {
+    pub(super) fn slot(self) -> usize {
         self.0 as usize % MAX_STATIONS
     }
 }
 
 #[repr(C, align(128))]
-pub struct Seat {
-    /// A bit for each seat whose ring to this one may hold frames.
+pub struct StationSlot {
+    /// A bit for each slot whose ring to this one may hold frames.
     pub pending: [AtomicU64; PENDING_WORDS],
     /// The futex word of `signal`.
     pub signal: AtomicU32,
     /// A ring that this station found full has room again.
     pub room: AtomicU32,
     /// Read for every frame and rarely written, so it has its own cache line.
-    pub occupant: Occupant,
+    pub identity: Identity,
 }
 
 #[repr(C, align(64))]
-pub struct Occupant {
+pub struct Identity {
     pub id: AtomicU32,
     /// The inode of its process's network namespace.
     pub namespace: AtomicU32,
@@ -81,7 +81,7 @@ impl Claims {
 pub struct Table {
     pub arrivals: AtomicU32,
     pub next_qp_number: AtomicU32,
-    pub seats: [Seat; MAX_STATIONS],
+    pub slots: [StationSlot; MAX_STATIONS],
     pub claims: Claims,
     pub qp_owners: [AtomicU32; QP_NUMBERS],
 }

@@ -48,7 +48,7 @@ fn frames_of_every_length_arrive_whole_and_in_order_under_back_pressure() {
 }
 
 #[test]
-fn a_new_station_gets_none_of_the_frames_left_for_its_seat() {
+fn a_new_station_gets_none_of_the_frames_left_for_its_slot() {
     let fabric = Fabric::private().unwrap();
     let (mut a, b, to_b) = pair(&fabric);
     assert!(fill(&mut a, to_b) < 1000);

@@ -42,7 +42,7 @@ enum Class {
 
 struct Route {
     ring: Ring,
-    /// The last occupant that was asked after, when, and whether it lived.
+    /// The last station that was asked after, when, and whether it lived.
     asked: Option<(StationId, Instant, bool)>,
     /// The reader's position when the ring was last found full, and since when it has been there.
     stuck: Option<(u64, Instant)>,
@@ -79,7 +79,7 @@ impl Transmitter {
     /// Loses each frame from now on with `probability`, in an order that `seed` decides.
     pub fn set_loss(&mut self, probability: f64, seed: u64) {
         // Two ends with one seed must not lose in step.
-        let seed = seed ^ (self.station.id().seat() as u64).rotate_right(u8::BITS);
+        let seed = seed ^ (self.station.id().slot() as u64).rotate_right(u8::BITS);
         self.loss = (probability > 0.0).then(|| (probability, fastrand::Rng::with_seed(seed)));
     }
 
@@ -122,7 +122,7 @@ impl Transmitter {
                 capture.record(frame);
             }
         };
-        let route = peer.and_then(|peer| Some((peer, self.routes[peer.seat()].as_mut()?)));
+        let route = peer.and_then(|peer| Some((peer, self.routes[peer.slot()].as_mut()?)));
         match route {
             Some((to, route)) if !lost => {
                 let from = self.station.id();
@@ -149,7 +149,7 @@ impl Transmitter {
                 owner.map(|owner| StationId(owner.load(Acquire)))
             }
         };
-        let Some(peer) = peer.filter(|&peer| station.is_seated(peer)) else {
+        let Some(peer) = peer.filter(|&peer| station.is_attached(peer)) else {
             return Ok(None);
         };
         let Some(route) = route_to(&mut self.routes, station, peer) else {
@@ -162,9 +162,9 @@ impl Transmitter {
         if class == Class::Datagram && has_stopped || !route.peer_lives(station, peer) {
             return Ok(None);
         }
-        // The ring may be full of frames for an earlier occupant, of which this one is unaware.
+        // The ring may be full of frames for an earlier station, of which this one is unaware.
         announce(station, peer);
-        Err(Full(peer.seat() as u32))
+        Err(Full(peer.slot() as u32))
     }
 }
 
@@ -195,12 +195,12 @@ fn route_to<'a>(
     station: &Station,
     peer: StationId,
 ) -> Option<&'a mut Route> {
-    if routes.len() <= peer.seat() {
-        routes.resize_with(peer.seat() + 1, || None);
+    if routes.len() <= peer.slot() {
+        routes.resize_with(peer.slot() + 1, || None);
     }
-    let route = &mut routes[peer.seat()];
+    let route = &mut routes[peer.slot()];
     if route.is_none() {
-        let ring = station.fabric.ring(station.id().seat(), peer.seat())?;
+        let ring = station.fabric.ring(station.id().slot(), peer.slot())?;
         *route = Some(Route { ring, asked: None, stuck: None });
     }
     route.as_mut()
@@ -208,11 +208,11 @@ fn route_to<'a>(
 
 /// Tells `peer` to look at the ring from `station`.
 fn announce(station: &Station, peer: StationId) {
-    let (seat, from) = (station.seat_of(peer), station.id().seat());
-    let word = &seat.pending[from / u64::BITS as usize];
+    let (slot, from) = (station.slot_of(peer), station.id().slot());
+    let word = &slot.pending[from / u64::BITS as usize];
     let bit = 1 << (from % u64::BITS as usize);
     if word.load(SeqCst) & bit == 0 {
         word.fetch_or(bit, SeqCst);
     }
-    signal::notify(&seat.signal);
+    signal::notify(&slot.signal);
 }

@@ -6,7 +6,7 @@ use bnxt_re::abi::rdma_cm::*;
 
 use super::rig::*;
 use crate::cm::message::Message;
-use crate::services::Datagram;
+use crate::gsi::Datagram;
 
 const CONSUMER: i32 = reject_reason::CONSUMER as i32;
 

@@ -11,8 +11,8 @@ use bnxt_re::abi::rdma_cm::*;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::cm::{ChannelId, LocalAddress, Management, Platform, UserMemory};
+use crate::gsi::Datagram;
 use crate::link::{Fabric, Link, StationId};
-use crate::services::Datagram;
 
 pub const UID: u64 = 0x1234;
 pub const CLIENT_QP: u32 = 0x11;

@@ -119,7 +119,7 @@ impl Gsi {
 
     /// Lets `agent` send at the time `now`.
     pub fn sender(&mut self, agent: Agent, now: Instant) -> Sender<'_> {
-        Sender { services: self, agent, now }
+        Sender { gsi: self, agent, now }
     }
 
     /// Finds the one agent, if any, that a datagram from the wire is for.
@@ -200,7 +200,7 @@ impl Gsi {
 
 /// One agent's way onto the wire, at one moment.
 pub struct Sender<'a> {
-    services: &'a mut Gsi,
+    gsi: &'a mut Gsi,
     agent: Agent,
     now: Instant,
 }
@@ -212,30 +212,30 @@ impl Sender<'_> {
 
     /// A new transaction ID. Its high half names the agent, so no two agents share one.
     pub fn transaction(&mut self) -> u64 {
-        self.services.transactions = self.services.transactions.wrapping_add(1);
-        u64::from(self.agent.0) << u32::BITS | u64::from(self.services.transactions)
+        self.gsi.transactions = self.gsi.transactions.wrapping_add(1);
+        u64::from(self.agent.0) << u32::BITS | u64::from(self.gsi.transactions)
     }
 
     /// Sends once.
     pub fn send(&mut self, datagram: Datagram) {
-        self.services.outbox.push_back(datagram);
+        self.gsi.outbox.push_back(datagram);
     }
 
     /// Sends until a response comes, the agent cancels `token`, or the retries run out.
     pub fn request(&mut self, token: Token, datagram: Datagram, retry: Retry) {
         self.send(datagram.clone());
-        self.services.remember((self.agent, token), datagram, retry, self.now);
+        self.gsi.remember((self.agent, token), datagram, retry, self.now);
     }
 
     /// Waits `interval` from now, and between the retries that are left.
     pub fn slow_down(&mut self, token: Token, interval: Duration) {
         let key = (self.agent, token);
-        if let Some(Outstanding { datagram, retry, .. }) = self.services.forget(key) {
-            self.services.remember(key, datagram, Retry { interval, ..retry }, self.now);
+        if let Some(Outstanding { datagram, retry, .. }) = self.gsi.forget(key) {
+            self.gsi.remember(key, datagram, Retry { interval, ..retry }, self.now);
         }
     }
 
     pub fn cancel(&mut self, token: Token) {
-        self.services.forget((self.agent, token));
+        self.gsi.forget((self.agent, token));
     }
 }

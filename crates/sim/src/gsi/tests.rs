@@ -26,9 +26,9 @@ fn datagram(method: u8, transaction: u64) -> Datagram {
 }
 
 /// Sends a query from a new client, and returns the client and the response that would answer.
-fn query(services: &mut Gsi, now: Instant) -> (Agent, Datagram) {
-    let client = services.register(VENDOR, &[]).unwrap();
-    let mut sender = services.sender(client, now);
+fn query(gsi: &mut Gsi, now: Instant) -> (Agent, Datagram) {
+    let client = gsi.register(VENDOR, &[]).unwrap();
+    let mut sender = gsi.sender(client, now);
     let transaction = sender.transaction();
     sender.request(TOKEN, datagram(method::GET, transaction), RETRY);
     (client, datagram(method::GET_RESPONSE, transaction))
@@ -36,40 +36,40 @@ fn query(services: &mut Gsi, now: Instant) -> (Agent, Datagram) {
 
 #[test]
 fn a_second_claim_on_a_class_and_method_is_refused_whole() {
-    let mut services = Gsi::default();
-    let first = services.register(VENDOR, &[method::GET]).unwrap();
+    let mut gsi = Gsi::default();
+    let first = gsi.register(VENDOR, &[method::GET]).unwrap();
 
-    let refusal = services.register(VENDOR, &[method::SET, method::GET]);
+    let refusal = gsi.register(VENDOR, &[method::SET, method::GET]);
     assert_eq!(
         refusal.unwrap_err().to_string(),
         "method 0x01 of management class 0x09 already has a consumer"
     );
 
-    let second = services.register(VENDOR, &[method::SET]).unwrap();
+    let second = gsi.register(VENDOR, &[method::SET]).unwrap();
     for (method, consumer) in [(method::GET, first), (method::SET, second)] {
         let expected = Delivery::Unsolicited(datagram(method, 1));
-        assert_eq!(services.receive(datagram(method, 1)), Some((consumer, expected)));
+        assert_eq!(gsi.receive(datagram(method, 1)), Some((consumer, expected)));
     }
 }
 
 #[test]
 fn a_response_reaches_only_its_requester_and_only_once() {
-    let (mut services, now) = (Gsi::default(), Instant::now());
-    services.register(VENDOR, &[method::GET]).unwrap();
-    let queries = [query(&mut services, now), query(&mut services, now)];
+    let (mut gsi, now) = (Gsi::default(), Instant::now());
+    gsi.register(VENDOR, &[method::GET]).unwrap();
+    let queries = [query(&mut gsi, now), query(&mut gsi, now)];
 
     for (client, response) in queries.into_iter().rev() {
         let expected = Delivery::Response(TOKEN, response.clone());
-        assert_eq!(services.receive(response.clone()), Some((client, expected)));
-        assert_eq!(services.receive(response), None);
+        assert_eq!(gsi.receive(response.clone()), Some((client, expected)));
+        assert_eq!(gsi.receive(response), None);
     }
-    assert_eq!(services.deadline(), None);
+    assert_eq!(gsi.deadline(), None);
 }
 
 #[test]
 fn a_response_of_another_transaction_class_or_sender_reaches_nobody() {
-    let mut services = Gsi::default();
-    let (_, response) = query(&mut services, Instant::now());
+    let mut gsi = Gsi::default();
+    let (_, response) = query(&mut gsi, Instant::now());
     let changes: [fn(&mut Datagram); 3] = [
         |stray| stray.mad.transaction += 1,
         |stray| stray.mad.class.number += 1,
@@ -78,53 +78,53 @@ fn a_response_of_another_transaction_class_or_sender_reaches_nobody() {
     for change in changes {
         let mut stray = response.clone();
         change(&mut stray);
-        assert_eq!(services.receive(stray), None);
+        assert_eq!(gsi.receive(stray), None);
     }
-    assert!(services.receive(response).is_some());
+    assert!(gsi.receive(response).is_some());
 }
 
 #[test]
 fn an_unanswered_request_is_retried_and_then_times_out() {
-    let (mut services, start) = (Gsi::default(), Instant::now());
-    let (client, late_response) = query(&mut services, start);
-    let original = services.transmit().unwrap();
+    let (mut gsi, start) = (Gsi::default(), Instant::now());
+    let (client, late_response) = query(&mut gsi, start);
+    let original = gsi.transmit().unwrap();
 
     for round in 1..=RETRY.retries {
         let due = start + RETRY.interval * round.into();
-        assert_eq!(services.deadline(), Some(due));
-        assert_eq!(services.expire(due - Duration::from_nanos(1)), []);
-        assert_eq!(services.transmit(), None);
-        assert_eq!(services.expire(due), []);
-        assert_eq!(services.transmit(), Some(original.clone()));
+        assert_eq!(gsi.deadline(), Some(due));
+        assert_eq!(gsi.expire(due - Duration::from_nanos(1)), []);
+        assert_eq!(gsi.transmit(), None);
+        assert_eq!(gsi.expire(due), []);
+        assert_eq!(gsi.transmit(), Some(original.clone()));
     }
 
-    let end = services.deadline().unwrap();
-    assert_eq!(services.expire(end), [(client, Delivery::TimedOut(TOKEN))]);
-    assert_eq!((services.transmit(), services.deadline()), (None, None));
-    assert_eq!(services.receive(late_response), None);
+    let end = gsi.deadline().unwrap();
+    assert_eq!(gsi.expire(end), [(client, Delivery::TimedOut(TOKEN))]);
+    assert_eq!((gsi.transmit(), gsi.deadline()), (None, None));
+    assert_eq!(gsi.receive(late_response), None);
 }
 
 #[test]
 fn an_unclaimed_query_is_declined_and_an_unclaimed_send_dropped() {
-    let mut services = Gsi::default();
-    assert_eq!(services.receive(datagram(method::SEND, 1)), None);
-    assert_eq!(services.transmit(), None);
+    let mut gsi = Gsi::default();
+    assert_eq!(gsi.receive(datagram(method::SEND, 1)), None);
+    assert_eq!(gsi.transmit(), None);
 
-    assert_eq!(services.receive(datagram(method::SET, 2)), None);
+    assert_eq!(gsi.receive(datagram(method::SET, 2)), None);
     let mut expected = datagram(method::GET_RESPONSE, 2);
     expected.mad.status = STATUS_UNSUPPORTED.into();
-    assert_eq!(services.transmit(), Some(expected));
+    assert_eq!(gsi.transmit(), Some(expected));
 }
 
 #[test]
 fn a_snooper_sees_both_directions_and_consumes_nothing() {
-    let mut services = Gsi::default();
+    let mut gsi = Gsi::default();
     let (copies, seen) = mpsc::channel();
-    services.snoop(move |direction, datagram| copies.send((direction, datagram.clone())).unwrap());
+    gsi.snoop(move |direction, datagram| copies.send((direction, datagram.clone())).unwrap());
 
-    let (_, response) = query(&mut services, Instant::now());
-    let request = services.transmit().unwrap();
-    assert!(services.receive(response.clone()).is_some());
+    let (_, response) = query(&mut gsi, Instant::now());
+    let request = gsi.transmit().unwrap();
+    assert!(gsi.receive(response.clone()).is_some());
 
     let expected = [(Direction::Sent, request), (Direction::Received, response)];
     assert_eq!(seen.try_iter().collect::<Vec<_>>(), expected);

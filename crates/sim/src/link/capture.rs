@@ -1,17 +1,18 @@
 //! Frames written to a pcap file or a FIFO, which several processes may share.
-#![expect(unsafe_code, reason = "calls fcntl and ioctl on a pipe")]
 
-use std::ffi::c_int;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{IntoRawFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 use std::{process, thread};
+
+use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd, ioctl_fionread};
+use rustix::pipe::{fcntl_getpipe_size, fcntl_setpipe_size};
 
 use crate::log::warn_once;
 use crate::reserved::Reserved;
@@ -31,11 +32,11 @@ const VARIANT_IPV4: [usize; 7] = [1, 8, 10, 11, 26, 27, 32];
 const VARIANT_IPV6: [usize; 7] = [1, 2, 3, 7, 46, 47, 52];
 
 /// The most that Linux lets any user's pipe hold.
-const PIPE_BYTES: c_int = 1 << 20;
+const PIPE_BYTES: usize = 1 << 20;
 /// How long a pipe's reader may hold the adapter up. Peers' QPs time out if that is much longer.
 const READER_PATIENCE: Duration = Duration::from_millis(100);
 /// Above the numbers that shells and programs pick for `dup2`.
-const HELD_DESCRIPTOR: c_int = 200;
+const HELD_DESCRIPTOR: RawFd = 200;
 
 /// A pcap file or a pipe that frames are appended to.
 #[derive(Clone, Debug)]
@@ -64,16 +65,11 @@ impl Capture {
         if capture.reader_is_late.is_none() {
             return path.canonicalize();
         }
+        _ = fcntl_setpipe_size(&**capture.file, PIPE_BYTES);
         // The reader sees the end once no writer is left, so this copy outlasts `exec`.
-        let fd = capture.file.as_raw_fd();
-        // SAFETY: these commands take a number.
-        let held = unsafe {
-            libc::fcntl(fd, libc::F_SETPIPE_SZ, PIPE_BYTES);
-            libc::fcntl(fd, libc::F_DUPFD, HELD_DESCRIPTOR)
-        };
-        if held < 0 {
-            return Err(io::Error::last_os_error());
-        }
+        let held = fcntl_dupfd_cloexec(&**capture.file, HELD_DESCRIPTOR)?;
+        fcntl_setfd(&held, FdFlags::empty())?;
+        let held = held.into_raw_fd();
         // A shell's `>(command)` has no name but its descriptor's.
         Ok(path
             .canonicalize()
@@ -132,7 +128,7 @@ fn explain_gap(why: impl Display) {
 /// Writes all of `record` or none. A pipe would mix records of more than a page, hence the lock.
 fn write_to_pipe(mut pipe: &File, record: &[u8], reader_is_late: &AtomicBool) -> io::Result<()> {
     let start = Instant::now();
-    while !(has_room(pipe) && pipe.try_lock().is_ok()) {
+    while !(has_room(pipe)? && pipe.try_lock().is_ok()) {
         if reader_is_late.load(Relaxed) || start.elapsed() > READER_PATIENCE {
             reader_is_late.store(true, Relaxed);
             return Err(io::Error::other("its reader has left, or does not keep up"));
@@ -144,13 +140,8 @@ fn write_to_pipe(mut pipe: &File, record: &[u8], reader_is_late: &AtomicBool) ->
 }
 
 /// A pipe's pages may be only half used, and other processes may write at the same moment.
-fn has_room(pipe: &File) -> bool {
-    let mut unread: c_int = 0;
-    // SAFETY: `FIONREAD` stores one `int`, and the other command takes nothing.
-    unsafe {
-        libc::ioctl(pipe.as_raw_fd(), libc::FIONREAD, &raw mut unread);
-        unread <= libc::fcntl(pipe.as_raw_fd(), libc::F_GETPIPE_SZ) / 4
-    }
+fn has_room(pipe: &File) -> io::Result<bool> {
+    Ok(ioctl_fionread(pipe)? as usize <= fcntl_getpipe_size(pipe)? / 4)
 }
 
 /// The invariant CRC of a RoCE v2 packet, given from its IP header to its padding.

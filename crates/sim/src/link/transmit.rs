@@ -11,7 +11,7 @@ use super::capture::Capture;
 use super::ring::{Label, MAX_FRAME, Ring};
 use super::signal;
 use super::station::Station;
-use super::table::StationId;
+use super::table::{MAX_STATIONS, StationId};
 
 /// How often a sender that is held back should try again, to find out whether its peer still lives.
 pub const LIVENESS_PERIOD: Duration = Duration::from_millis(20);
@@ -164,7 +164,9 @@ impl Transmitter {
         }
         // The ring may be full of frames for an earlier station, of which this one is unaware.
         announce(station, peer);
-        Err(Full(peer.slot() as u32))
+        // Those that wait for a stopped peer move to a line of their own, so that a datagram behind
+        // them gets its turn to be lost.
+        Err(Full((peer.slot() + if has_stopped { MAX_STATIONS } else { 0 }) as u32))
     }
 }
 

@@ -136,6 +136,41 @@ fn destroying_a_cq_withdraws_its_unread_events_and_no_others() {
 }
 
 #[test]
+fn more_events_than_any_pipe_holds_all_arrive_in_order_around_a_withdrawal() {
+    const EVENTS: u64 = 140_000;
+    let (rings, mut driver) = ([(); 3].map(|()| Memory::new()), Driver::new(Profile::P5, RC));
+    driver.adapter.controls().arm_fires_for_old_cqes(true);
+    let cqs = [2, 3].map(|user_handle| {
+        driver.cq = driver.create_cq(&rings[user_handle as usize - 2], user_handle);
+        let qp = driver.create_qp(RC).unwrap();
+        driver.adapter.controls().inject_cqe(qp.qpn, Side::Send, [0; 32]);
+        driver.cq.1.cq_id
+    });
+    let doomed = driver.create_cq(&rings[2], 4);
+    driver.cq = doomed;
+    let qp = driver.create_qp(RC).unwrap();
+    driver.adapter.controls().inject_cqe(qp.qpn, Side::Send, [0; 32]);
+    for nth in 0..EVENTS {
+        driver.ring(ARM, cqs[usize::from(nth % 3 == 0)], 0);
+        if nth % 1000 == 0 {
+            driver.ring(ARM, doomed.1.cq_id, 0);
+        }
+    }
+
+    let name = |handle| HandleWithReply { handle, ..HandleWithReply::default() };
+    driver.node.call::<Destroyed, ()>(DESTROY_QP, name(qp.qp_handle), ()).unwrap();
+    driver.node.call::<DestroyCqReply, ()>(DESTROY_CQ, name(doomed.0.cq_handle), ()).unwrap();
+    for nth in 0..EVENTS {
+        let event = (0..60_000).find_map(|tries| {
+            thread::sleep(Duration::from_millis(tries.min(1)));
+            driver.channel.next()
+        });
+        assert_eq!(event, Some(2 + u64::from(nth % 3 == 0)));
+    }
+    assert_eq!(driver.channel.next::<u64>(), None);
+}
+
+#[test]
 fn closing_a_context_frees_all_that_it_held() {
     let driver = Driver::new(Profile::P7, RC);
     let adapter = driver.adapter.clone();

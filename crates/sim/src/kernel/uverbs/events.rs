@@ -23,10 +23,12 @@ use crate::os::with_descriptor;
 use crate::reserved::{self, Reserved};
 
 /// How long a backlog waits before it is moved to the pipe.
-const REFILL_PERIOD: Duration = Duration::from_millis(1);
-/// How many events go back to the pipe at once after a withdrawal. The others wait for the refill,
-/// so that destroying many objects in a row does not move all unread events each time.
-const KEPT_IN_PIPE: usize = 64;
+const REFILL_PERIOD: Duration = Duration::from_millis(2);
+/// How many events go back to the pipe after a withdrawal. More follow once these have been read,
+/// so that destroying many objects does not move all unread events each time.
+const FIRST_WINDOW: usize = 64;
+/// By what factor the window grows each time the program has emptied the pipe.
+const WINDOW_GROWTH: usize = 8;
 /// After this many events in a pipe, those that have been read are forgotten.
 const SYNC_INTERVAL: usize = 256;
 /// What a full pipe grows to, if Linux allows.
@@ -93,6 +95,8 @@ struct EventFile {
     /// What has been put in the pipe, and was unread when last looked at.
     written: VecDeque<Record>,
     backlog: VecDeque<Record>,
+    /// How many events the pipe may hold, until the backlog has gone.
+    window: usize,
 }
 
 impl EventFile {
@@ -140,41 +144,48 @@ impl EventFile {
         match taken {
             Ok(bytes) => {
                 self.settle(bytes, sources);
-                self.written.drain(..).rev().for_each(|record| self.backlog.push_front(record));
+                self.move_to_backlog(0);
+                self.window = FIRST_WINDOW;
             }
             Err(_) => self.sync(sources),
         }
     }
 
-    /// Moves up to `limit` events from the backlog to the pipe.
-    fn flush(&mut self, mut limit: usize, sources: &mut Sources) {
+    /// Puts the events from `start` in `written` at the head of the backlog.
+    fn move_to_backlog(&mut self, start: usize) {
+        self.written.drain(start..).rev().for_each(|record| self.backlog.push_front(record));
+    }
+
+    /// Moves events from the backlog to the pipe, as far as there is room.
+    fn flush(&mut self, sources: &mut Sources) {
         // A write with no reader would raise SIGPIPE.
         let mut query = [PollFd::new(&*self.writer, PollFlags::empty())];
         if rustix::event::poll(&mut query, Some(&AT_ONCE)) == Ok(1) {
             return self.backlog.clear();
         }
+        if self.written.len() >= self.window {
+            self.sync(sources);
+            if self.written.is_empty() {
+                self.window = self.window.saturating_mul(WINDOW_GROWTH);
+            }
+        }
         let size = self.record_bytes();
-        while limit > 0 && !self.backlog.is_empty() {
+        while self.written.len() < self.window && !self.backlog.is_empty() {
             // A write of this size is whole or nothing.
             let (mut bytes, before) = (Vec::new(), self.written.len());
             while bytes.len() < PIPE_BUF
-                && limit > 0
+                && self.written.len() < self.window
                 && let Some(record) = self.backlog.pop_front()
             {
                 if record.source.is_none() || sources.of(&record).is_some() {
                     bytes.extend(&record.event.as_bytes()[..size]);
                     self.written.push_back(record);
-                    limit -= 1;
                 }
             }
             let write = || rustix::io::write(&*self.writer, &bytes);
             let grow = |_| rustix::pipe::fcntl_setpipe_size(&*self.writer, LARGE_PIPE);
             if write().or_else(|error| grow(error).and_then(|_| write())).is_err() {
-                self.written
-                    .drain(before..)
-                    .rev()
-                    .for_each(|record| self.backlog.push_front(record));
-                return;
+                return self.move_to_backlog(before);
             }
             if before / SYNC_INTERVAL != self.written.len() / SYNC_INTERVAL {
                 self.sync(sources);
@@ -197,17 +208,19 @@ impl State {
         if let Some(file) = self.files.get_mut(&id) {
             file.backlog.push_back(record);
             if file.backlog.len() == 1 {
-                self.flush(id, usize::MAX);
+                self.flush(id);
             }
         }
     }
 
-    fn flush(&mut self, id: FileId, limit: usize) {
+    fn flush(&mut self, id: FileId) {
         let Some(file) = self.files.get_mut(&id) else { return };
-        file.flush(limit, &mut self.sources);
-        if !file.backlog.is_empty() {
+        file.flush(&mut self.sources);
+        if file.backlog.is_empty() {
+            file.window = usize::MAX;
+        } else {
             self.backlogged.insert(id);
-            self.refill_at = Some(Instant::now() + REFILL_PERIOD);
+            self.refill_at.get_or_insert_with(|| Instant::now() + REFILL_PERIOD);
         }
     }
 
@@ -249,7 +262,8 @@ impl EventFiles {
         )?;
         let (reader, written, backlog) = (reader.into_raw_fd(), VecDeque::new(), VecDeque::new());
         reserved::mark_event_file(reader);
-        let file = EventFile { kind, writer, identity, reader, written, backlog };
+        let file =
+            EventFile { kind, writer, identity, reader, written, backlog, window: usize::MAX };
         self.state.lock().files.insert(id, file);
         Ok((id, reader))
     }
@@ -309,7 +323,7 @@ impl EventFiles {
         }
         let source = state.sources.0.remove(&id);
         if source.as_ref().is_some_and(|source| source.unread > 0) {
-            state.flush(file_id, KEPT_IN_PIPE);
+            state.flush(file_id);
         }
         source.map_or(0, |source| source.read)
     }
@@ -323,15 +337,14 @@ impl EventFiles {
     pub fn refill(&self, now: Instant) {
         let mut state = self.state.lock();
         if state.refill_at.take_if(|due| *due <= now).is_some() {
-            std::mem::take(&mut state.backlogged)
-                .into_iter()
-                .for_each(|id| state.flush(id, usize::MAX));
+            std::mem::take(&mut state.backlogged).into_iter().for_each(|id| state.flush(id));
         }
     }
 
     fn close(&self, state: &mut State, id: FileId) {
-        state.flush(id, usize::MAX);
         if let Some(mut file) = state.files.remove(&id) {
+            file.window = usize::MAX;
+            file.flush(&mut state.sources);
             file.sync(&mut state.sources);
             // Closing would not do it while a forked child has the descriptor.
             _ = epoll::delete(&*self.epoll, &*file.writer);

@@ -6,6 +6,7 @@
 
 mod controls;
 mod descriptors;
+mod exit;
 mod exports;
 mod glue;
 mod interpose;

@@ -189,6 +189,12 @@ impl Adapter {
         self.events.reap();
     }
 
+    /// Waits until the data that the program can see has been acknowledged to its senders.
+    #[doc(hidden)]
+    pub fn prepare_for_exit(&self) {
+        self.machine.engine.finish_round();
+    }
+
     /// Failures on demand: a failed QP, a port that is down, a removed device, a lost packet.
     pub fn controls(&self) -> Controls<'_> {
         Controls(&self.machine)

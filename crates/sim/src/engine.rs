@@ -168,6 +168,15 @@ impl Engine {
         }
     }
 
+    /// Waits for the round of work that another thread may be in. It gives up after a while, as a
+    /// signal handler may have interrupted that very round.
+    pub fn finish_round(&self) {
+        const TRIES: usize = 100;
+        for _ in (0..TRIES).take_while(|_| self.shared.state.is_locked()) {
+            uncancellable(|| thread::sleep(NAP));
+        }
+    }
+
     /// Whether this is a forked child's copy.
     pub fn is_inherited(&self) -> bool {
         self.process != process::id()

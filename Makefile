@@ -71,7 +71,6 @@ test-arm64:
 
 # The C programs, with the provider and the adapter inside them, under valgrind.
 test-valgrind: deps
-	scripts/install-deps valgrind
 	$(CARGO) test --workspace --all-features --test provider valgrind -- --ignored
 
 .PHONY: install uninstall deb portable test-install
@@ -103,11 +102,9 @@ bench: deps
 
 # Fails if a path runs more instructions than docs/performance.md records.
 bench-instructions: deps
-	scripts/install-deps valgrind
 	$(BENCH) instructions
 
 # Rewrites the figures and the chart of docs/performance.md. The machine should be idle.
 bench-docs: deps
-	scripts/install-deps valgrind
 	$(BENCH) comparison -- --record
 	$(BENCH) instructions -- --record

@@ -6,6 +6,7 @@ mod capture;
 mod command;
 mod connections;
 mod doctor;
+mod load;
 mod middleware;
 mod process;
 mod python_suite;

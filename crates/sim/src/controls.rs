@@ -250,6 +250,12 @@ impl Controls<'_> {
         self.with(|device| device.nic.withhold_terminal_cqes(withhold));
     }
 
+    /// Raises no `CQ_ERR`, which Linux's own driver never passes on. Only the QPs of a CQ that has
+    /// overflowed then have an event.
+    pub fn withhold_cq_errors(&self) {
+        self.with(|device| device.kernel.driver.drops_cq_errors = true);
+    }
+
     /// Writes no cut-off CQEs.
     pub fn withhold_cut_off_cqes(&self, withhold: bool) {
         self.with(|device| device.nic.withhold_cut_off_cqes(withhold));

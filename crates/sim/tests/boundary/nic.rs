@@ -181,6 +181,18 @@ fn a_full_cq_overruns_and_keeps_its_entries() {
 }
 
 #[test]
+fn without_cq_errors_an_overrun_shows_as_its_qps_fatal_error() {
+    const QP_FATAL: u32 = 1;
+    let driver = Driver::new(Profile::P5, RC);
+    driver.adapter.controls().withhold_cq_errors();
+    inject(&driver, 7);
+    driver.place(0, &driver.write_wqe(8, driver.key), 0..1);
+    driver.ring_send(1);
+    let next = || driver.events.next().map(|event: AsyncEvent| event.event_type);
+    assert_eq!([next(), next()], [Some(QP_FATAL), None]);
+}
+
+#[test]
 fn a_resize_cuts_off_even_a_full_ring_and_wants_its_toggle_back() {
     let (ring, driver) = (Memory::new(), Driver::new(Profile::P7, RC));
     let request = ResizeCq { response: 0, cq_handle: driver.cq.0.cq_handle, cqe: 20 };

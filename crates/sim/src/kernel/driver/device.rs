@@ -113,6 +113,8 @@ pub struct Driver {
     /// A QP error is to come during the next move to RESET.
     pub fails_during_reset: bool,
     pub copies: DoorbellCopies,
+    /// A CQ's overflow raises no event of its own, as with Linux's driver.
+    pub drops_cq_errors: bool,
     /// Hands out QP numbers, which all adapters on a fabric share.
     pub(super) station: Arc<Station>,
     /// The `mmap` offset that each PD holds for the doorbell page, if any.
@@ -146,6 +148,7 @@ impl Driver {
             pacing_alarms: 0,
             fails_during_reset: false,
             copies: DoorbellCopies::new(model.release.abi_version),
+            drops_cq_errors: false,
             station,
             pds: BTreeMap::new(),
             last_pd: 0,
@@ -177,6 +180,7 @@ impl Driver {
                 self.copies.store(KernelDoorbell::SrqArmEna.ring(nic, srq, 0, toggle));
                 (Element::Srq(srq), AsyncEvent::SrqLimitReached)
             }
+            Event::CqOverflow { .. } if self.drops_cq_errors => return None,
             Event::CqOverflow { cq } => (Element::Cq(cq), AsyncEvent::CqError),
             Event::QpError { qp, cause, .. } if self.model.release.tells_qp_errors_apart => {
                 (Element::Qp(qp), cause.map_or(AsyncEvent::LastWqeReached, event_for))

@@ -173,6 +173,7 @@ impl Call<'_> {
             true => (live.state, (live.path_mtu / MTU_UNIT).max(2).ilog2() as u8),
             false => (QpState::Reset, MTU_256),
         };
+        known.dest.is_global = 1;
         Ok(QueryQpReply {
             qp_state: live.state as u8,
             cur_qp_state: cur_qp_state as u8,

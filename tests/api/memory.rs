@@ -144,16 +144,20 @@ fn a_window_that_will_not_close_stays_usable() {
     });
 }
 
+fn memory_file(length: u64) -> File {
+    // SAFETY: the name is a C string, and the descriptor is new.
+    let file =
+        unsafe { File::from_raw_fd(libc::memfd_create(c"dma-buf".as_ptr(), libc::MFD_CLOEXEC)) };
+    file.set_len(length).unwrap();
+    file
+}
+
 #[test]
 fn a_dma_buf_is_written_and_sent_at_its_own_address_where_the_kernel_has_them() {
     const PAGE: u64 = 1 << 16;
     const ADDRESS: u64 = 0x7000_0000 + 16;
     on_every_profile(|rig| {
-        // SAFETY: the name is a C string, and the descriptor is new.
-        let file = unsafe {
-            File::from_raw_fd(libc::memfd_create(c"dma-buf".as_ptr(), libc::MFD_CLOEXEC))
-        };
-        file.set_len(2 * PAGE).unwrap();
+        let file = memory_file(2 * PAGE);
         let register = |length| {
             rig.pd.register_dmabuf(file.as_fd(), PAGE + 16, length, ADDRESS, Access::REMOTE_WRITE)
         };
@@ -174,5 +178,25 @@ fn a_dma_buf_is_written_and_sent_at_its_own_address_where_the_kernel_has_them() 
         // SAFETY: the region outlives the request.
         unsafe { pair.0.qp.send.post_raw(Request::send(&list)) }.unwrap();
         assert_eq!(data(&pair.1.done()), b"intru");
+    });
+}
+
+#[test]
+fn a_dma_buf_that_shrinks_even_in_mid_message_raises_no_signal() {
+    const BYTES: usize = 1 << 16;
+    on_every_profile(|rig| {
+        let file = memory_file(BYTES as u64);
+        let registered = rig.pd.register_dmabuf(file.as_fd(), 0, 1 << 16, 0, Access::REMOTE_WRITE);
+        assert_eq!(registered.is_ok(), MODERN.contains(&rig.adapter.profile()));
+        let Ok(region) = registered else { return };
+
+        // The last packet waits for a receive, so it lands after the file has shrunk.
+        let mut pair = rig.pair();
+        pair.0.post(Request::write_with_immediate(rig.space(BYTES), region.remote(), 1));
+        file.set_len(0).unwrap();
+        pair.1.expect(0..1);
+        assert_eq!(pair.0.next().status(), Status::Success);
+        assert_eq!(write_through(&mut pair, region.remote()), Status::RemoteAccess);
+        assert_eq!(file.metadata().unwrap().len(), 0);
     });
 }

@@ -3,3 +3,4 @@
 mod driver;
 mod kernel;
 mod nic;
+mod vendor;

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 pub use network::ADDRESS;
 use network::Network;
 pub use process::{Outcome, Running, wait_until};
-pub use setup::{CHIPS, Provider, Setup, is_full_run};
+pub use setup::{CHIPS, Provider, Setup, VENDOR_CHIPS, is_full_run};
 use setup::{PATH, is_root};
 use tempfile::TempDir;
 

@@ -9,6 +9,9 @@ use std::{env, fs};
 
 pub const CHIPS: [&str; 3] = ["p4", "p5", "p7"];
 
+/// The profiles with Broadcom's own driver, to which stock cannot attach.
+pub const VENDOR_CHIPS: [&str; 4] = ["p5-vendor-6", "p7-vendor-6", "p7-vendor-7", "p7-vendor-8"];
+
 pub const PATH: &str = "/usr/bin:/bin:/usr/sbin:/sbin";
 
 pub fn is_root() -> bool {
@@ -69,12 +72,13 @@ pub struct Setup {
 impl Setup {
     pub const DEFAULT: Self = Self { chip: "p7", provider: Provider::Ours };
 
-    /// Every chip with every provider. The quick cut has each chip and each provider.
+    /// Every chip with every provider. The quick cut has each chip, provider and driver.
     pub fn matrix() -> Vec<Self> {
         use Provider::*;
         let mut setups = if is_full_run() {
             CHIPS
                 .into_iter()
+                .chain(VENDOR_CHIPS)
                 .flat_map(|chip| Provider::ALL.map(|provider| provider.on(chip)))
                 .collect()
         } else {
@@ -82,6 +86,7 @@ impl Setup {
                 Ours.on("p4"),
                 OursOn65.on("p5"),
                 Ours.on("p7"),
+                OursOn65.on("p7-vendor-8"),
                 Stock.on("p4"),
                 Stock65.on("p5"),
                 Stock65.on("p7"),
@@ -93,7 +98,8 @@ impl Setup {
 
     /// Stock needs x86-64 here, and the system's may be older than p7.
     pub fn is_possible(self) -> bool {
-        let knows_chip = self.chip != "p7" || self.provider.has_65();
+        let knows_chip =
+            CHIPS.contains(&self.chip) && (self.chip != "p7" || self.provider.has_65());
         !self.provider.is_stock() || cfg!(target_arch = "x86_64") && knows_chip
     }
 

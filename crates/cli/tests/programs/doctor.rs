@@ -44,10 +44,11 @@ fn a_healthy_adapter_is_described_with_the_provider_that_is_picked() {
     for setup in Setup::matrix() {
         let (status, json) = report(&sandbox, setup, DOCTOR);
         let adapter = &json["adapters"][0];
-        let mode = if setup.chip == "p7" { "variable" } else { "static" };
+        let (chip, abi) = setup.chip.split_once("-vendor-").unwrap_or((setup.chip, "1"));
+        let mode = if chip == "p7" { "variable" } else { "static" };
         assert_eq!((status, text(&json["verdict"])), (0, "ok"), "{json}");
-        assert_eq!(adapter["chip"], setup.chip.to_uppercase());
-        assert_eq!((&adapter["kernel_abi"], text(&adapter["wqe_mode"])), (&json!(1), mode));
+        assert_eq!(adapter["chip"], chip.to_uppercase());
+        assert_eq!((&*adapter["kernel_abi"].to_string(), text(&adapter["wqe_mode"])), (abi, mode));
         assert_eq!(adapter["limits"]["atomics"], setup.chip != "p4");
         assert_eq!(adapter["port"], json!({"active": true, "mtu": 4096}));
         assert_eq!((&adapter["gid"]["index"], &adapter["software"]), (&json!(0), &json!(true)));
@@ -235,9 +236,13 @@ fn a_library_that_does_not_go_with_the_driver_is_explained() {
 #[test]
 fn once_ours_is_opted_in_nothing_warns_of_broadcoms_abi() {
     let sandbox = Sandbox::new();
-    for (abi, provider) in [(6, Provider::Ours), (7, Provider::Ours), (8, Provider::OursOn65)] {
-        let script = format!("BNXT_RE_TEST_CONTROLS=driver_abi={abi} {DOCTOR}");
-        let (_, json) = report(&sandbox, provider.on("p7"), &script);
+    for (setup, release) in [
+        (Provider::Ours.on("p7-vendor-6"), "230.0.132.0"),
+        (Provider::Ours.on("p7-vendor-7"), "233.2.77.9"),
+        (Provider::OursOn65.on("p7-vendor-8"), "233.2.77.9"),
+    ] {
+        let (_, json) = report(&sandbox, setup, DOCTOR);
+        assert_eq!(json["adapters"][0]["driver"], json!({"kind": "broadcom", "release": release}));
         assert_eq!(json["adapters"][0]["provider"]["kind"], "rust");
         assert!(!json["libibverbs"]["messages"].to_string().contains("ABI"), "{json}");
     }

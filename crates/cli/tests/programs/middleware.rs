@@ -1,7 +1,8 @@
 //! libfabric, UCX and Open MPI. A capture shows that their data went through the adapter.
 
 use bnxt_re_harness::{
-    ADDRESS, CHIPS, Outcome, Provider, Running, Sandbox, Setup, free_port, is_full_run, wait_until,
+    ADDRESS, CHIPS, Outcome, Provider, Running, Sandbox, Setup, VENDOR_CHIPS, free_port,
+    is_full_run, wait_until,
 };
 
 /// The opcodes of each transport.
@@ -13,6 +14,7 @@ fn setups() -> Vec<Setup> {
     let mut setups = vec![Setup::DEFAULT];
     if is_full_run() {
         setups = CHIPS.map(|chip| Provider::Ours.on(chip)).into();
+        setups.extend(VENDOR_CHIPS.map(|chip| Provider::Ours.on(chip)));
         let newest = [Provider::OursOn65, Provider::Stock65].map(|provider| provider.on("p7"));
         setups.extend(newest.into_iter().filter(|it| it.provider.has_65() && it.is_possible()));
     }

@@ -30,6 +30,10 @@ fn every_chip_passes_and_skips_only_what_it_lacks() {
         ("p4-linux-5.10", &["fetch and add", "compare and swap", "CQ resize"]),
         ("p5-linux-6.1", &["CQ resize"]),
         ("p7-linux-2026", &[]),
+        ("p5-vendor-6", &[]),
+        ("p7-vendor-6", &[]),
+        ("p7-vendor-7", &[]),
+        ("p7-vendor-8", &[]),
     ];
     for (chip, skipped) in cases {
         let setup = Setup { chip, ..Setup::DEFAULT };

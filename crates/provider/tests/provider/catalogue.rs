@@ -1,11 +1,14 @@
 //! The catalogue: a case for each way in which a bnxt_re provider has been seen to go wrong.
 
-use bnxt_re_harness::{Provider, Sandbox, Setup};
+use bnxt_re_harness::{Provider, Sandbox, Setup, VENDOR_CHIPS, is_full_run};
 
 #[test]
 fn every_catalogued_fault_gives_its_right_result() {
     let sandbox = Sandbox::with_c_program("catalogue");
-    for setup in Setup::matrix().into_iter().filter(|setup| !setup.provider.is_stock()) {
+    let oldest_abi = (!is_full_run()).then(|| Provider::Ours.on("p7-vendor-6"));
+    for setup in
+        Setup::matrix().into_iter().chain(oldest_abi).filter(|setup| !setup.provider.is_stock())
+    {
         sandbox.run(setup, "./catalogue");
     }
 }
@@ -14,8 +17,16 @@ fn every_catalogued_fault_gives_its_right_result() {
 #[cfg(target_arch = "x86_64")]
 fn the_catalogue_holds_with_doorbell_stores_as_on_hardware() {
     let sandbox = Sandbox::with_c_program("catalogue");
-    for chip in bnxt_re_harness::CHIPS {
+    for chip in bnxt_re_harness::CHIPS.into_iter().chain(["p7-vendor-7"]) {
         sandbox.run_trapped(Provider::Ours.on(chip), "./catalogue");
+    }
+}
+
+#[test]
+fn mlockall_never_makes_broadcoms_driver_take_a_page_for_doorbell_copies() {
+    let sandbox = Sandbox::with_c_program("locked_memory");
+    for (chip, outcome) in VENDOR_CHIPS.into_iter().zip(["works", "refused", "refused", "works"]) {
+        sandbox.run(Provider::Ours.on(chip), &format!("./locked_memory {outcome}"));
     }
 }
 

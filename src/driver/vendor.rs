@@ -3,6 +3,7 @@
 //! It sizes every ring from the caps in the command, and cannot tell if the provider disagrees.
 
 use std::mem::offset_of;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -32,6 +33,8 @@ struct Vendor {
     bits: &'static Bits,
     capabilities: Capabilities,
     context: ContextReply,
+    /// The rate limits that a QP may have, in kbit/s.
+    rates: Option<RangeInclusive<u32>>,
     /// ABI 6 only. ABI 7 would map physical page 0 at its offset.
     shared_page: Option<Mutex<Page>>,
     /// Held from making a queue until its doorbell copies are claimed.
@@ -48,7 +51,9 @@ pub fn open(uverbs: &Arc<Uverbs>, abi: u32) -> Result<Opened> {
     let has = |bit| context.comp_mask & bit != 0;
     let chip = Chip::from_number(context.chip_id0 as u16)?;
     check_cqe_size(context.cqe_size)?;
-    let has_rates = |it: Extensions| it.packet_pacing_caps != [0; 3];
+    let extensions = (abi > 6).then(|| methods::query_extensions(uverbs).ok()).flatten();
+    let rates = extensions.map(|it| it.packet_pacing_caps).filter(|caps| *caps != [0; 3]);
+    let rates = rates.map(|[least, most, _]| least..=most);
     let capabilities = Capabilities {
         chip,
         // An administrator can switch the mode, so neither it nor the table goes by the chip.
@@ -58,13 +63,13 @@ pub fn open(uverbs: &Arc<Uverbs>, abi: u32) -> Result<Opened> {
         reserved_wqes: if has(bits.no_reserved_wqes) { 0 } else { Capabilities::RESERVED_WQES },
         kernel_counts_slots: true,
         max_recv_entries: has(HAS_MAX_RQ_WQES).then_some(context.max_rq_wqes.get()),
-        rate_limit: abi > 6 && methods::query_extensions(uverbs).is_ok_and(has_rates),
+        rate_limit: rates.is_some(),
         max_cq_depth: context.max_cq_depth,
     };
     let shared_page = (abi == 6).then(|| map_page(uverbs, "open_device", SHARED_PAGE, true));
     let shared_page = shared_page.transpose()?.map(Mutex::new);
     let (uverbs, creating) = (uverbs.clone(), Mutex::new(()));
-    let driver = Vendor { uverbs, abi, bits, capabilities, context, shared_page, creating };
+    let driver = Vendor { uverbs, abi, bits, capabilities, context, rates, shared_page, creating };
     Ok(Opened { driver: Arc::new(driver), capabilities, async_events, completion_vectors })
 }
 
@@ -267,17 +272,21 @@ impl Driver for Vendor {
                 1..=link.max(1).into(),
             )?;
         }
-        check_rate_limit(&command, self.capabilities.rate_limit)?;
-        // The driver takes a rate only with a move to RTS.
-        if mask.contains(QpMask::RATE_LIMIT) && !mask.contains(QpMask::STATE) {
-            if state != QpState::ReadyToSend {
+        check_rate_limit(&command, self.rates.is_some())?;
+        if let Some(rates) = self.rates.clone().filter(|_| mask.contains(QpMask::RATE_LIMIT)) {
+            // Linux's driver takes 0 for no limit. This one has no such rate.
+            within("modify_qp", "rate_limit", command.rate_limit, rates)?;
+            // It takes a rate only with a move to RTS, and drops one that comes with no state.
+            if !mask.contains(QpMask::STATE) {
+                command.base.attr_mask |= QpMask::STATE.bits();
+                command.base.qp_state = state as u8;
+            }
+            if command.base.qp_state != QpState::ReadyToSend as u8 {
                 return Err(Error::invalid(
                     "modify_qp",
                     "this kernel driver sets a rate only in RTS",
                 ));
             }
-            command.base.attr_mask |= QpMask::STATE.bits();
-            command.base.qp_state = state as u8;
         }
         self.uverbs.modify_qp(&command)
     }

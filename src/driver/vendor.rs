@@ -191,8 +191,15 @@ impl Vendor {
         let page = self.uverbs.file().map_locked(key - named as u64, COPIES_PAGE_BYTES);
         let page = page.map_err(Error::kernel(verb))?;
         let claim = |offset: &usize| page.replace(*offset, NEW_COPY, DoorbellCopy::NONE);
-        let offset = (named..COPIES_PAGE_BYTES).step_by(WORD).find(claim).unwrap_or(named);
-        (1..count).for_each(|slot| _ = claim(&(offset + slot * WORD)));
+        let found = match self.abi {
+            6 => Some(named),
+            _ => (named..COPIES_PAGE_BYTES).step_by(WORD).find(claim),
+        };
+        // Any other place may be another queue's, so do without.
+        let Some(offset) = found.filter(|it| it + count * WORD <= COPIES_PAGE_BYTES) else {
+            return Ok(None);
+        };
+        (0..count).for_each(|slot| _ = claim(&(offset + slot * WORD)));
         // The driver keeps a CQ's ARMENA in slot 1 up to release 230, and then in slot 0. ABI 6 may be
         // either, so there the acknowledgement shares the last slot with the consumer index.
         let (arm_slot, cut_off_slot) = if self.abi == 6 { (2, 3) } else { (1, 2) };

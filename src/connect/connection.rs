@@ -112,7 +112,8 @@ impl Connection {
     fn end(&self, qp: &QueuePair<Rc>) -> Result<()> {
         const VERB: &str = "disconnect";
         if qp.number() != self.qp_number {
-            let reason = format!("the connection is of QP {}, not {}", self.qp_number, qp.number());
+            let reason =
+                format!("the connection is of QP {:#x}, not {:#x}", self.qp_number, qp.number());
             return Err(Error::invalid(VERB, reason));
         }
         qp.modify(&QpAttributes::new().state(QpState::Error))?;

@@ -147,7 +147,8 @@ impl QueuePair<Rc> {
     #[doc(alias("IBV_QPS_RTR", "IBV_QPS_RTS"))]
     pub fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()> {
         if local.qp_number != self.number() {
-            let reason = format!("`local` is of QP {}, not {}", local.qp_number, self.number());
+            let reason =
+                format!("`local` is of QP {:#x}, not {:#x}", local.qp_number, self.number());
             return Err(Error::invalid("connect", reason));
         }
         let (options, source) = (self.options(), self.find_gid("connect", local.gid)?);

@@ -437,6 +437,15 @@ static void broken_rules(void)
 	OK(post_send(&pair.a, 1, 8, IBV_SEND_SIGNALED));
 	SUCCEEDS(pair.a.send_cq, 1);
 
+	struct ibv_ah_attr other_family = { .is_global = 1, .port_num = PORT };
+
+	OK(ibv_query_gid(context, PORT, 0, &other_family.grh.dgid));
+	bool is_ipv4 = !memcmp(other_family.grh.dgid.raw, (uint8_t[12]){ [10] = 0xff, 0xff }, 12);
+
+	other_family.grh.dgid = (union ibv_gid){ .raw[15] = 1 };
+	memset(&other_family.grh.dgid.raw[10], is_ipv4 ? 0 : 0xff, 2);
+	CHECK(!ibv_create_ah(pd, &other_family) && errno == EINVAL);
+
 	small.cqe = 1;
 	pair = make_pair(small);
 	for (int i = 0; i < 16; i++) {

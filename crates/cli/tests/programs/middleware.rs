@@ -76,11 +76,12 @@ fn ucx_runs_on_rc_and_ud_with_no_gid_setting() {
 }
 
 #[test]
-fn two_mpi_ranks_exchange_and_reduce_over_ucx() {
+fn two_mpi_ranks_exchange_and_reduce_over_ucx_with_nothing_to_explain() {
     let sandbox = Sandbox::with_network();
     sandbox.import_mpi_program("ranks");
-    let line = "--pcap capture mpirun --oversubscribe -np 2 --mca pml ucx --mca pml_ucx_tls any \
-                --mca pml_ucx_devices any -x UCX_TLS=rc_verbs,ud_verbs,self ./ranks";
+    let line = "--explain --pcap capture mpirun --oversubscribe -np 2 --mca pml ucx \
+                --mca pml_ucx_tls any --mca pml_ucx_devices any \
+                -x UCX_TLS=rc_verbs,ud_verbs,self ./ranks";
     for setup in setups() {
         let output = sandbox.run(setup, line);
         for rank in 0..2 {
@@ -89,6 +90,7 @@ fn two_mpi_ranks_exchange_and_reduce_over_ucx() {
                 "{setup:?}: {output}"
             );
         }
+        assert!(!output.contains("bnxt-re:"), "{setup:?}: a good run is explained: {output}");
         assert_carried(&sandbox, RC, 2 << 20, "MPI");
     }
 }

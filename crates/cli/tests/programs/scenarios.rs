@@ -98,8 +98,10 @@ fn a_programs_own_faults_still_reach_it() {
 fn broken_rules_are_explained_on_request() {
     let sandbox = Sandbox::with_c_program("scenarios");
     let output = sandbox.run(Setup::DEFAULT, "--explain ./scenarios broken_rules");
-    for words in ["QP", "key", "outside", "no receive", "overrun"] {
+    for words in ["QP", "key", "outside", "no receive", "overrun", "both must be IPv4"] {
         assert!(output.contains(words), "no word of {words:?} in: {output}");
     }
+    let mut numbers = output.split("QP ").filter(|it| it.starts_with(|it: char| it.is_numeric()));
+    assert!(numbers.all(|number| number.starts_with("0x")), "{output}");
     assert_eq!(sandbox.run(Setup::DEFAULT, "./scenarios broken_rules"), "");
 }

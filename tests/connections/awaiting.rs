@@ -1,7 +1,7 @@
 use std::pin::pin;
 use std::task::Poll;
 
-use bnxt_re::{Connection, QpState};
+use bnxt_re::{Connection, QpState, Status};
 use tokio::time::timeout;
 
 use super::*;
@@ -103,6 +103,19 @@ async fn a_cancelled_accept_does_not_leave_the_client_waiting() {
     };
     let (outcome, ()) = tokio::join!(client.qp.connect_to_async(address, b""), serve);
     assert_eq!(outcome.unwrap_err().errno(), libc::ECONNABORTED);
+}
+
+#[tokio::test]
+async fn a_post_to_a_failed_qp_wakes_the_task_that_awaits_its_cq() {
+    let End { mut qp, mut cq } = End::new(&open());
+    qp.send.abort().unwrap();
+    assert_eq!(cq.wait_async().await.unwrap().status(), Status::Flushed);
+    for id in 1..10 {
+        let post = async { qp.send.post(Request::send(b"marker").id(id)).unwrap() };
+        let (woken, ()) = tokio::join!(biased; timeout(PATIENCE, cq.wait_async()), post);
+        let marker = woken.unwrap().unwrap();
+        assert_eq!((marker.id(), marker.status()), (id, Status::Flushed));
+    }
 }
 
 #[tokio::test]

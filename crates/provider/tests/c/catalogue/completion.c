@@ -77,6 +77,27 @@ CASE(each_arm_gives_one_event)
 	}
 }
 
+CASE(a_request_that_is_flushed_with_no_entry_fires_an_armed_cq)
+{
+	struct ibv_comp_channel *channel = ibv_create_comp_channel(context);
+	struct ibv_cq *cq = ibv_create_cq(context, 4, NULL, channel, 0), *woken;
+	struct end end = { .shape = RC };
+	void *cq_context;
+
+	CHECK(cq && (end.qp = try_qp(&end.shape, cq, cq)));
+	connect_end(&end, end.qp->qp_num);
+	move_to(end.qp, IBV_QPS_ERR);
+	for (int id = 0; id < 20; id++) {
+		OK(ibv_req_notify_cq(cq, id % 4 < 2));
+		CHECK(is_empty(cq));
+		OK(id % 2 ? post_send(&end, id, 8, 0) : post_receive(&end, id, target, 8));
+		CHECK(is_readable(channel->fd, 60000));
+		OK(ibv_get_cq_event(channel, &woken, &cq_context));
+		ibv_ack_cq_events(woken, 1);
+		EXPECT(cq, id, IBV_WC_WR_FLUSH_ERR);
+	}
+}
+
 enum { RACED = 20000 };
 
 static void *send_every_length(void *argument)

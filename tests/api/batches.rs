@@ -98,3 +98,30 @@ fn a_queue_that_fills_after_an_aborted_batch_still_drains() {
         assert_eq!(near.qp.send.room(), room + 1);
     });
 }
+
+#[test]
+fn polling_makes_room_for_unsignalled_batches_of_any_length() {
+    on_every_profile(|rig| {
+        for (depth, length) in [(64, 3), (16, 5), (16, 9), (16, 16), (7, 2)] {
+            let (mut near, _far) = rig.pair_with(|it| it.depths(depth, 1));
+            let window = rig.window(8);
+            let try_batch = |near: &mut End| {
+                let mut batch = near.qp.send.batch();
+                let write = || Request::write(b"quiet", window.remote()).unsignaled();
+                let fits = (0..length).all(|_| batch.add(write()).is_ok());
+                if fits {
+                    batch.commit()
+                } else {
+                    drop(batch.abort())
+                }
+                fits
+            };
+            for sent in 0..100 {
+                if !try_batch(&mut near) {
+                    assert_eq!(near.outcomes(), []);
+                    assert!(try_batch(&mut near), "stuck after {sent} batches of {length}");
+                }
+            }
+        }
+    });
+}

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bnxt_re::{Access, AsyncEvent, QpConfig, Rc, Request, Result, Status, Ud};
+use bnxt_re_sim::{Adapter, Profile, Traced};
 
 use crate::support::*;
 
@@ -57,6 +58,26 @@ fn a_failure_at_any_step_of_any_constructor_leaks_nothing() {
 }
 
 #[test]
+fn a_half_made_queue_that_the_kernel_will_not_destroy_keeps_its_ring() {
+    on_adapter_leaking(&Adapter::new(Profile::P7), |rig| {
+        let makers: [&dyn Fn() -> bool; 2] =
+            [&|| rig.pd.create_srq(4, 1).is_ok(), &|| rig.context.create_cq(4).is_ok()];
+        for make in makers {
+            let (trace, objects) = (rig.controls().trace(), rig.controls().live_objects());
+            // The second call asks for the toggle page.
+            rig.controls().fail_calls(2..=u32::MAX.into(), libc::ENOMEM);
+            assert!(!make());
+            rig.controls().cancel_failure();
+            assert_eq!(rig.controls().live_objects(), objects + 1);
+            let Traced::Command { driver, .. } = &trace.take()[0] else { panic!("no command") };
+            let ring = usize::from_ne_bytes(*driver.first_chunk().unwrap());
+            // SAFETY: the advice changes nothing.
+            assert_eq!(unsafe { libc::madvise(ring as *mut _, 1, libc::MADV_NORMAL) }, 0);
+        }
+    });
+}
+
+#[test]
 fn a_context_whose_first_pd_failed_can_try_again() {
     on_every_profile(|rig| {
         for step in 1..=4 {
@@ -90,8 +111,8 @@ fn a_removed_device_flushes_every_buffer_and_refuses_new_objects() {
         assert_eq!(near.outcomes(), all(0..3, Status::Flushed));
         far.post(Request::send(b"late"));
         assert_eq!(far.outcomes(), [(0, Status::Flushed)]);
-        refused(events.next(Duration::MAX), &["get_async_event"]);
-        refused(near.cq.wait(Duration::MAX), &["get_cq_event"]);
+        refused(events.next(Duration::MAX), &["get_async_event", "removed"]);
+        refused(near.cq.wait(Duration::MAX), &["get_cq_event", "removed"]);
         assert_eq!(refused(rig.context.create_cq(8), &["create_cq"]).errno(), libc::EIO);
         refused(rig.adapter.open(), &["open_device"]);
         assert_eq!(srq.close().unwrap().len(), 1);
@@ -120,6 +141,21 @@ fn an_overrun_cq_raises_its_event_and_every_buffer_still_comes_back() {
         let good = back.iter().filter(|(_, status)| *status == Status::Success).count() as u64;
         assert!((2..16).contains(&good));
         assert_eq!(back, [all(0..good, Status::Success), all(good..16, Status::Flushed)].concat());
+    });
+}
+
+#[test]
+fn a_wait_on_an_overrun_cq_returns_every_request_then_fails_and_leaves_the_event() {
+    on_every_profile(|rig| {
+        let channel = rig.context.create_channel().unwrap();
+        for cq in [rig.context.create_cq(2), channel.create_cq(2)] {
+            let mut near = rig.end_on(cq.unwrap(), |it| it);
+            let (_far, window) = (rig.peer_of(&near.qp, |it| it), rig.window(8));
+            (0..16).for_each(|id| near.post(Request::write(rig.space(8), window.remote()).id(id)));
+            (0..16).for_each(|id| assert_eq!(near.next().id(), id));
+            refused(near.cq.wait(PATIENCE), &["has overflowed"]);
+            assert!(rig.events().contains(&AsyncEvent::CqError(near.cq.id())));
+        }
     });
 }
 

@@ -129,6 +129,59 @@ fn closing_a_qp_frees_the_srq_entries_of_its_unpolled_completions() {
     });
 }
 
+/// Tops `srq` up, and checks that a new connection gets a message through each of its entries.
+fn assert_whole(rig: &Rig, srq: &SharedRecvQueue) {
+    fill(rig, srq, 0);
+    let (mut near, mut far) = pair_on(rig, srq);
+    (0..srq.depth()).for_each(|_| near.post(Request::send(b"ping")));
+    assert_eq!(far.outcomes().len(), srq.depth() as usize);
+}
+
+#[test]
+fn a_qp_that_ends_in_mid_message_costs_no_srq_entry() {
+    on_every_profile(|rig| {
+        for ending in ["close", "reset", "drop"] {
+            let srq = rig.pd.create_srq(4, 1).unwrap();
+            srq.post(7, rig.space(8192)).unwrap();
+            let (mut near, mut far) = pair_on(rig, &srq);
+            rig.controls().drop_nth_packet(2);
+            near.post(Request::send(rig.space(8192)));
+            drop(near);
+            assert_eq!(far.outcomes(), [], "only half of the message was to arrive");
+            let returned = match ending {
+                "close" => Some(far.qp.close([&mut far.cq]).unwrap()),
+                "reset" => Some(far.reset()),
+                _ => {
+                    drop(far.qp);
+                    None
+                }
+            };
+            if let Some(returned) = returned {
+                assert_eq!(outcomes(&returned), [(7, Status::Flushed)], "{ending}");
+            }
+            assert_whole(rig, &srq);
+        }
+    });
+}
+
+#[test]
+fn a_cq_that_is_dropped_with_completions_costs_no_srq_entry() {
+    on_every_profile(|rig| {
+        for cq_goes_first in [false, true] {
+            let srq = rig.pd.create_srq(4, 1).unwrap();
+            fill(rig, &srq, 0);
+            let (mut near, End { qp, cq }) = pair_on(rig, &srq);
+            (0..3).for_each(|_| near.post(Request::send(b"unread")));
+            if cq_goes_first {
+                drop((cq, qp))
+            } else {
+                drop((qp, cq))
+            }
+            assert_whole(rig, &srq);
+        }
+    });
+}
+
 #[test]
 fn a_failed_qp_leaves_the_srqs_receives_to_the_others() {
     on_every_profile(|rig| {

@@ -128,8 +128,15 @@ impl Controls<'_> {
 
     /// Fails the `nth` command or mapping from now with `errno`, counting from 1.
     pub fn fail_nth_call(&self, nth: u64, errno: i32) {
+        self.fail_calls(nth..=nth, errno);
+    }
+
+    /// Fails each of these commands and mappings, counted as for [`fail_nth_call`](Self::fail_nth_call).
+    pub fn fail_calls(&self, calls: std::ops::RangeInclusive<u64>, errno: i32) {
         self.with(|device| {
-            device.kernel.faults.failure = Some((device.kernel.calls + nth, Errno(errno)))
+            let made = device.kernel.calls;
+            let calls = made + calls.start()..=made + calls.end();
+            device.kernel.faults.failure = Some((calls, Errno(errno)))
         });
     }
 

@@ -1,6 +1,7 @@
 //! The system calls on the device node, and the device's own life.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,8 +26,8 @@ const PUSH_BUFFER_BYTES: usize = 256;
 /// How tests make the kernel misbehave.
 #[derive(Default)]
 pub struct Faults {
-    /// The number of a call that is to fail, and how.
-    pub failure: Option<(u64, Errno)>,
+    /// The numbers of the calls that are to fail, and how.
+    pub failure: Option<(RangeInclusive<u64>, Errno)>,
     /// How long the next command that names an object is to stay in flight.
     pub delay: Option<Duration>,
     pub refuses_ioctls: bool,
@@ -95,7 +96,8 @@ impl Kernel {
     /// Counts a command or mapping, and fails it if the device is gone or a test says so.
     fn begin_call(&mut self) -> Result {
         self.calls += 1;
-        let failure = self.faults.failure.take_if(|(call, _)| *call == self.calls);
+        let failure = self.faults.failure.clone().filter(|(calls, _)| calls.contains(&self.calls));
+        self.faults.failure.take_if(|(calls, _)| *calls.end() == self.calls);
         failure.map_or(Ok(()), |(_, errno)| Err(errno))?;
         require(!self.driver.is_removed, EIO)
     }

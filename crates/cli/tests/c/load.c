@@ -332,10 +332,51 @@ static void waiting_qps(int count)
 	post_on_many(count, NO_TIMEOUT, to_stopped_peer.peer);
 }
 
+static struct ibv_cq *shared_cq;
+
+static void share_a_cq(int count)
+{
+	CHECK(shared_cq = ibv_create_cq(context, 8 * count, NULL, NULL, 0));
+	for (int i = 0; i < count; i++) {
+		many[i] = (struct end){ .shape = RC };
+		CHECK(many[i].qp = try_qp(&many[i].shape, shared_cq, shared_cq));
+		connect_end(&many[i], many[i].qp->qp_num);
+	}
+}
+
+static void poll_in_vain(int i)
+{
+	if (ibv_poll_cq(shared_cq, 1, &(struct ibv_wc){}))
+		FAIL("poll %d finds something", i);
+}
+
+static void failed_qps(int count)
+{
+	share_a_cq(count);
+	for (int i = 0; i < count; i++)
+		move_to(many[i].qp, IBV_QPS_ERR);
+	poll_in_vain(0);
+	measured(poll_in_vain, count);
+}
+
+static void destroy_qp(int i)
+{
+	OK(ibv_destroy_qp(many[i].qp));
+}
+
+static void unpolled_completions(int count)
+{
+	share_a_cq(count);
+	for (int i = 0; i < 4 * count; i++)
+		post_rdma(&many[i % count], IBV_WR_RDMA_WRITE, 8, mr->rkey);
+	measured(destroy_qp, count);
+}
+
 static void growth(void)
 {
 	const struct { const char *name; void (*run)(int); int most; } rows[] = {
 		{ "channels", channels, 350 }, { "PDs", pds, MOST }, { "unread events", unread_events, MOST },
+		{ "failed QPs", failed_qps, 500 }, { "unpolled completions", unpolled_completions, 500 },
 		{ "timers", timers, 500 }, { "waiting QPs", waiting_qps, 500 },
 	};
 

@@ -50,7 +50,7 @@ fn ten_times_the_objects_take_about_ten_times_the_instructions() {
         let dump = fs::read_to_string(sandbox.path(&format!("counts.{dump}"))).unwrap();
         dump.lines().find_map(|line| line.strip_prefix("totals: ")).unwrap().parse().unwrap()
     };
-    assert_eq!(rows.lines().count(), 5, "{rows}");
+    assert_eq!(rows.lines().count(), 7, "{rows}");
     for (index, row) in rows.lines().enumerate() {
         let [few, many] = [1, 2].map(|nth| instructions(2 * index + nth));
         println!("{row}: {few} instructions, then {many}");

@@ -27,6 +27,26 @@ fn a_datagram_names_its_sender_and_carries_its_immediate() {
 }
 
 #[test]
+fn a_datagram_arrives_with_the_hop_limit_of_its_route() {
+    /// Where an IPv4 header has it, in the second half of the GRH's room, and where IPv6 has.
+    const TTL: usize = 28;
+    const HOP_LIMIT: usize = 7;
+    on_every_profile(|rig| {
+        let (mut near, mut far) = (rig.datagram_end(), rig.datagram_end());
+        for entry in rig.context.gids().unwrap().into_iter().filter(|it| it.roce_v2) {
+            let mut route = rig.context.route_to(entry.gid).unwrap();
+            route.hop_limit = 9;
+            let way = rig.pd.create_ah(&route).unwrap();
+            far.expect(0..1);
+            near.post(Request::datagram(b"", &way, far.qp.number(), QKEY));
+            near.done();
+            let is_ipv4 = entry.gid.to_ipv4_mapped().is_some();
+            assert_eq!(data(&far.done())[if is_ipv4 { TTL } else { HOP_LIMIT }], 9);
+        }
+    });
+}
+
+#[test]
 fn a_datagrams_source_has_24_bits_and_its_length_14() {
     on_every_profile(|rig| {
         let mut end = rig.datagram_end();

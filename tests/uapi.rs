@@ -228,9 +228,9 @@ fn constants_match_the_kernels_headers() {
         constants!(driver, "BNXT_": ABI_VERSION = RE_ABI_VERSION, AH_ID_OFFSET = RE_AVID_OFFT,
             MODE_STATIC = QPLIB_WQE_MODE_STATIC, MODE_VARIABLE = QPLIB_WQE_MODE_VARIABLE,
             HAS_TOGGLE_PAGE = RE_CQ_TOGGLE_PAGE_SUPPORT, HAS_TOGGLE_PAGE = RE_SRQ_TOGGLE_PAGE_SUPPORT),
-        constants!(driver::wants, "BNXT_RE_COMP_MASK_REQ_UCNTX_":
+        constants!(driver::request_mask, "BNXT_RE_COMP_MASK_REQ_UCNTX_":
             EXACT_DEPTHS = POW2_SUPPORT, VARIABLE_WQES = VAR_WQE_SUPPORT),
-        constants!(driver::offers, "BNXT_RE_UCNTX_CMASK_": CHIP_ID = HAVE_CCTX,
+        constants!(driver::reply_mask, "BNXT_RE_UCNTX_CMASK_": CHIP_ID = HAVE_CCTX,
             WQE_MODE = HAVE_MODE, PUSH = WC_DPI_ENABLED, PACING = DBR_PACING_ENABLED,
             EXACT_DEPTHS = POW2_DISABLED, MSN_TABLE = MSN_TABLE_ENABLED),
         method(

@@ -8,13 +8,13 @@ use super::ioctl::{DRIVER_NAMESPACE as FIRST, Method};
 pub const ABI_VERSION: u32 = 1;
 
 /// Bits of [`ContextRequest::comp_mask`].
-pub mod wants {
+pub mod request_mask {
     pub const EXACT_DEPTHS: u64 = 0x1;
     pub const VARIABLE_WQES: u64 = 0x2;
 }
 
 /// Bits of [`ContextReply::comp_mask`].
-pub mod offers {
+pub mod reply_mask {
     pub const CHIP_ID: u64 = 0x1;
     pub const WQE_MODE: u64 = 0x2;
     pub const PUSH: u64 = 0x4;

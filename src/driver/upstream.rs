@@ -42,18 +42,22 @@ struct Upstream {
 }
 
 pub fn open(uverbs: &Arc<Uverbs>) -> Result<Opened> {
-    let request = ContextRequest { comp_mask: wants::EXACT_DEPTHS | wants::VARIABLE_WQES };
+    let request =
+        ContextRequest { comp_mask: request_mask::EXACT_DEPTHS | request_mask::VARIABLE_WQES };
     let (async_events, completion_vectors, reply) = uverbs.get_context::<ContextReply>(&request)?;
     let capabilities = negotiate(&reply)?;
     let shared_page = Mutex::new(uverbs.map_page("open_device", SHARED_PAGE, true)?);
-    let pacing = (reply.comp_mask & offers::PACING != 0).then(|| methods::pacing(uverbs, PACING));
-    let is_broadcoms = reply.comp_mask & offers::BROADCOM != 0;
+    let pacing =
+        (reply.comp_mask & reply_mask::PACING != 0).then(|| methods::pacing(uverbs, PACING));
+    let is_broadcoms = reply.comp_mask & reply_mask::BROADCOM != 0;
     let driver = Upstream {
         uverbs: uverbs.clone(),
         shared_page,
         pacing: pacing.transpose()?.map(Arc::new),
         is_broadcoms,
-        push: reply.comp_mask & offers::PUSH != 0 && !is_broadcoms && capabilities.chip != Chip::P4,
+        push: reply.comp_mask & reply_mask::PUSH != 0
+            && !is_broadcoms
+            && capabilities.chip != Chip::P4,
     };
     Ok(Opened { driver: Arc::new(driver), capabilities, async_events, completion_vectors })
 }
@@ -62,8 +66,8 @@ pub fn open(uverbs: &Arc<Uverbs>) -> Result<Opened> {
 fn negotiate(reply: &ContextReply) -> Result<Capabilities> {
     let has = |bit| reply.comp_mask & bit != 0;
     let chip =
-        if has(offers::CHIP_ID) { Chip::from_number(reply.chip_id0 as u16)? } else { Chip::P4 };
-    let wqe_mode = WqeMode::from_number(if has(offers::WQE_MODE | offers::BROADCOM) {
+        if has(reply_mask::CHIP_ID) { Chip::from_number(reply.chip_id0 as u16)? } else { Chip::P4 };
+    let wqe_mode = WqeMode::from_number(if has(reply_mask::WQE_MODE | reply_mask::BROADCOM) {
         reply.mode
     } else {
         MODE_STATIC
@@ -72,14 +76,14 @@ fn negotiate(reply: &ContextReply) -> Result<Capabilities> {
     Ok(Capabilities {
         chip,
         wqe_mode,
-        exact_depths: has(offers::EXACT_DEPTHS),
+        exact_depths: has(reply_mask::EXACT_DEPTHS),
         // Linux 6.8 to 6.10 give P7 static WQEs and an MSN table, and have no bit for it.
-        msn_table: has(offers::MSN_TABLE)
-            || (chip, wqe_mode) == (Chip::P7, WqeMode::Static) && !has(offers::BROADCOM),
+        msn_table: has(reply_mask::MSN_TABLE)
+            || (chip, wqe_mode) == (Chip::P7, WqeMode::Static) && !has(reply_mask::BROADCOM),
         reserved_wqes: Capabilities::RESERVED_WQES,
-        kernel_counts_slots: has(offers::BROADCOM),
+        kernel_counts_slots: has(reply_mask::BROADCOM),
         max_recv_entries: None,
-        rate_limit: has(offers::RATE_LIMIT) && !has(offers::BROADCOM),
+        rate_limit: has(reply_mask::RATE_LIMIT) && !has(reply_mask::BROADCOM),
         max_cq_depth: reply.max_cq_depth,
     })
 }

@@ -107,7 +107,7 @@ impl Node {
     }
 
     pub fn get_context(&self) -> (GetContextReply, ContextReply) {
-        self.call(GET_CONTEXT, Bare::default(), wants::VARIABLE_WQES).unwrap()
+        self.call(GET_CONTEXT, Bare::default(), request_mask::VARIABLE_WQES).unwrap()
     }
 }
 

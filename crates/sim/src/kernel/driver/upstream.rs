@@ -30,12 +30,12 @@ impl Abi for Upstream {
         let least = size_of::<ContextRequest>() * usize::from(!udata.input.is_empty());
         let request: ContextRequest = udata.request(least)?;
         let wanted = if model.release.exact_depths { request.comp_mask } else { 0 };
-        let known = wants::EXACT_DEPTHS | wants::VARIABLE_WQES;
+        let known = request_mask::EXACT_DEPTHS | request_mask::VARIABLE_WQES;
         require(!udata.strict || wanted & !known == 0, EOPNOTSUPP)?;
         let page = context.shared_page.insert(context.pages.allocate()?).clone();
         context.insert_entry(MmapEntry::Writable(page));
-        context.exact_depths = wanted & wants::EXACT_DEPTHS != 0;
-        context.variable_wqes = wanted & wants::VARIABLE_WQES != 0 && model.variable_wqes;
+        context.exact_depths = wanted & request_mask::EXACT_DEPTHS != 0;
+        context.variable_wqes = wanted & request_mask::VARIABLE_WQES != 0 && model.variable_wqes;
         context.pacing_layout = Some(pacing_layout);
         let reply = ContextReply {
             max_qp: MAX_OBJECTS,
@@ -152,16 +152,16 @@ fn reply_mask(model: &Model, wanted: u64) -> u64 {
     let reports_mode = match model.release.wqe_mode {
         ModeReport::Absent | ModeReport::Never => false,
         ModeReport::Always => true,
-        ModeReport::OnRequest => wanted & wants::VARIABLE_WQES != 0,
+        ModeReport::OnRequest => wanted & request_mask::VARIABLE_WQES != 0,
     };
     let flags = [
-        (offers::CHIP_ID, true),
-        (offers::WQE_MODE, reports_mode),
-        (offers::PUSH, model.push),
-        (offers::PACING, model.fifo_depth.is_some()),
-        (offers::EXACT_DEPTHS, wanted & wants::EXACT_DEPTHS != 0),
-        (offers::MSN_TABLE, model.announces_msn_table),
-        (offers::RATE_LIMIT, model.release.rate_limit),
+        (reply_mask::CHIP_ID, true),
+        (reply_mask::WQE_MODE, reports_mode),
+        (reply_mask::PUSH, model.push),
+        (reply_mask::PACING, model.fifo_depth.is_some()),
+        (reply_mask::EXACT_DEPTHS, wanted & request_mask::EXACT_DEPTHS != 0),
+        (reply_mask::MSN_TABLE, model.announces_msn_table),
+        (reply_mask::RATE_LIMIT, model.release.rate_limit),
     ];
     flags.into_iter().filter_map(|(flag, set)| set.then_some(flag)).sum()
 }

@@ -1,4 +1,4 @@
-//! `bnxt-re run`: sets up the environment, then becomes the program.
+//! `bnxt-re run`: sets up the environment, then becomes the program or its parent.
 
 use std::env;
 use std::ffi::{OsStr, OsString};
@@ -7,12 +7,12 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{self, Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::process::{Command, ExitCode, ExitStatus};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use bnxt_re_ibverbs::sanitizers;
 use bnxt_re_sim::link::{Capture, Fabric};
-use bnxt_re_sim::{Environment, Profile};
+use bnxt_re_sim::{Environment, Profile, Summary};
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
@@ -56,6 +56,17 @@ pub struct Arguments {
     #[arg(long)]
     explain: bool,
 
+    /// Give a device that follows this network interface; may be repeated
+    ///
+    /// It has the GID table of hardware and the interface's state, MTU and addresses, and takes
+    /// packets only for its own GIDs. Nothing is sent to the network.
+    #[arg(long = "interface", value_name = "NAME")]
+    interfaces: Vec<String>,
+
+    /// At the end, print the requests, bytes, resends and violations on standard error
+    #[arg(long)]
+    summary: bool,
+
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -79,18 +90,22 @@ pub fn share(text: &str) -> Result<f64, &'static str> {
     share.ok_or("it must be from 0 to 1, such as 0.01 for 1%")
 }
 
-/// Returns only if the program could not be started, so its status and signals are its own.
+/// Without `--summary` this returns only if the program could not be started, so its status and
+/// signals are its own.
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     ensure!(
         arguments.provider != Provider::Stock || cfg!(target_arch = "x86_64"),
         "--provider stock needs x86-64, the only processor whose doorbell writes can be trapped"
     );
+    Environment::check_interfaces(&arguments.interfaces).map_err(Error::msg)?;
     // The program may change its working directory.
     let private = &path::absolute(Environment::directory())?;
     Fabric::shared(private).context("cannot use the meeting place (BNXT_RE_DIR moves it)")?;
     let start_capture = |path: PathBuf| {
         Capture::start(&path).with_context(|| format!("cannot write {}", path.display()))
     };
+    let summary = arguments.summary.then(|| Summary::create(private)).transpose();
+    let summary = summary.with_context(|| format!("cannot write in {}", private.display()))?;
     let environment = Environment {
         directory: private.clone(),
         profile: arguments.chip,
@@ -98,6 +113,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         seed: arguments.seed,
         pcap: arguments.pcap.map(start_capture).transpose()?,
         explain: arguments.explain,
+        interfaces: arguments.interfaces,
+        summary: summary.as_ref().map(|summary| summary.path().into()),
     };
 
     let program = &arguments.command[0];
@@ -112,11 +129,27 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     command.envs(sanitizer_options(private)?);
     signals::pass_on_dispositions(&mut command);
 
-    let error = command.exec();
+    let error = match summary {
+        Some(summary) => match signals::run_in_foreground(&mut command) {
+            Ok(status) => return summarize(summary, status),
+            Err(error) => error,
+        },
+        None => command.exec(),
+    };
     signals::ignore_broken_pipes();
     _ = writeln!(io::stderr(), "bnxt-re: cannot run {}: {error}", program.display());
     let missing = error.kind() == io::ErrorKind::NotFound;
     Ok(ExitCode::from(if missing { NOT_FOUND } else { CANNOT_EXECUTE }))
+}
+
+/// Prints the summary, and ends as the program did.
+fn summarize(summary: Summary, status: ExitStatus) -> Result<ExitCode> {
+    _ = io::stderr().write_all(format!("bnxt-re: {summary}\n").as_bytes());
+    if let Some(outer) = Environment::summary() {
+        summary.add_to(&outer).with_context(|| format!("cannot write {}", outer.display()))?;
+    }
+    drop(summary);
+    Ok(signals::end_like(status))
 }
 
 /// The user's own come first, since a sanitizer's runtime insists on that.

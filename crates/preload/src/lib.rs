@@ -11,7 +11,6 @@ mod exports;
 mod glue;
 mod interpose;
 mod last_thread;
-mod netlink;
 mod process;
 #[cfg(target_arch = "x86_64")]
 mod trap;

@@ -1,6 +1,8 @@
 //! This process's adapter. A forked child starts one of its own.
 #![expect(unsafe_code, reason = "handles fork")]
 
+use std::ffi::CString;
+use std::os::unix::ffi::OsStringExt;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Arc, OnceLock};
@@ -8,6 +10,7 @@ use std::{io, panic, process, ptr};
 
 use bnxt_re::kernel::boundary::{DoorbellCallback, Host};
 use bnxt_re_sim::{Adapter, Environment, uncancellable};
+use parking_lot::Mutex;
 
 use crate::glue::warn;
 use crate::tree::Tree;
@@ -85,7 +88,7 @@ pub struct Process {
     pub adapter: Adapter,
     pub host: Arc<dyn Host>,
     pub doorbell: Box<dyn DoorbellCallback>,
-    pub tree: Tree,
+    tree: Mutex<Tree>,
 }
 
 impl Process {
@@ -113,7 +116,14 @@ impl Process {
         last_thread::note_adapter_runs();
         controls::apply_variable(&adapter)?;
         let host = adapter.host();
-        let tree = Tree::publish(&*host, &environment.directory)?;
+        let tree = Tree::new(&environment.directory)?.into();
         Ok(Self { doorbell: adapter.doorbell(), adapter, host, tree })
+    }
+
+    /// Where the file in `/sys` or `/dev` that a program calls `path` really is.
+    pub fn locate(&self, path: &str) -> io::Result<CString> {
+        let place = uncancellable(|| self.tree.lock().locate(self.adapter.sysfs(), path))
+            .inspect_err(|error| warn(format_args!("cannot show {path}: {error}")))?;
+        Ok(CString::new(place.into_os_string().into_vec())?)
     }
 }

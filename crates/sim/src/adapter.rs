@@ -1,19 +1,27 @@
 //! The adapter as its users see it.
 
-use std::sync::Arc;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{fmt, io};
 
 use bnxt_re::kernel::boundary::{DoorbellCallback, Host};
 use bnxt_re_nic::{Config, Nic};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
 
 use crate::controls::Controls;
 use crate::device::Device;
-use crate::engine::Engine;
+use crate::engine::{self, Engine};
+use crate::function::Function;
 use crate::host::Machine;
-use crate::kernel::{EventFiles, Kernel, Model};
+use crate::kernel::{EventFiles, Kernel, Model, Sysfs};
 use crate::link::{Capture, Fabric, Link};
+use crate::netdev::{Netdev, Netdevs};
+use crate::nldev;
 use crate::profile::Profile;
+use crate::summary::Contribution;
 use crate::violation::{Violation, ViolationKind};
 
 /// Another process may have to wait for a processor, as no NIC does.
@@ -36,7 +44,7 @@ const SHORTEST_TIMEOUT_WITH_PEERS: Duration = Duration::from_millis(50);
 pub struct Adapter {
     profile: Profile,
     machine: Machine,
-    events: Arc<EventFiles>,
+    events: Arc<[Arc<EventFiles>]>,
 }
 
 /// Sets up an [`Adapter`].
@@ -49,6 +57,8 @@ pub struct Builder {
     report_to_stderr: bool,
     fabric: Option<Fabric>,
     capture: Option<Capture>,
+    interfaces: Vec<String>,
+    summary: Option<PathBuf>,
 }
 
 impl Builder {
@@ -91,18 +101,61 @@ impl Builder {
         self
     }
 
+    /// Gives the adapter a device for each of these network interfaces, and not one for all.
+    pub(crate) fn interfaces(mut self, names: Vec<String>) -> Self {
+        self.interfaces = names;
+        self
+    }
+
+    /// Adds what the adapter does to the file of a [`Summary`](crate::Summary).
+    pub(crate) fn summary(mut self, file: Option<PathBuf>) -> Self {
+        self.summary = file;
+        self
+    }
+
     /// Starts the adapter.
     ///
     /// # Errors
     /// If the loss is not from 0 to 1, or the process can have no more descriptors or threads.
-    pub fn build(self) -> io::Result<Adapter> {
+    pub fn build(mut self) -> io::Result<Adapter> {
         if !(0.0..=1.0).contains(&self.loss) {
             let message = format!("packet loss must be from 0 to 1, not {}", self.loss);
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
         let has_peers = self.fabric.is_some();
-        let mut link = Link::attach(&self.fabric.map_or_else(Fabric::private, Ok)?, self.capture)?;
+        let netdevs = (!self.interfaces.is_empty()).then(Netdevs::monitor).transpose()?;
+        let fabric = self.fabric.take().map_or_else(Fabric::private, Ok)?;
+        let mut link = Link::attach(&fabric, self.capture.take())?;
         link.transmitter.set_loss(self.loss, self.seed);
+        let mut functions = Vec::new();
+        match &netdevs {
+            Some(netdevs) => self.interfaces.iter().try_for_each(|name| {
+                self.add_function(&mut functions, &link, has_peers, Some(netdevs.named(name)?))
+            })?,
+            None => self.add_function(&mut functions, &link, has_peers, None)?,
+        }
+        let events = functions.iter().map(|function| function.kernel.events.clone()).collect();
+        let news = netdevs.as_ref().map(|netdevs| netdevs.socket.clone());
+        let mut device = Device::new(functions, link);
+        device.netdevs = netdevs;
+        if let Some(path) = &self.summary {
+            device.summary = Contribution::join(path, device.link.station.id().slot())?;
+        }
+        let machine = Machine::new(Engine::start(device, has_peers)?);
+        if let Some(news) = news {
+            let engine = Arc::downgrade(&machine.engine);
+            engine::spawn("bnxt-re-netdev", move || pass_on(&news, &engine))?;
+        }
+        Ok(Adapter { profile: self.profile, machine, events })
+    }
+
+    fn add_function(
+        &self,
+        functions: &mut Vec<Function>,
+        link: &Link,
+        has_peers: bool,
+        netdev: Option<&Netdev>,
+    ) -> io::Result<()> {
         let model = Model::from(self.profile);
         let mut config = Config::new(model.chip);
         if has_peers {
@@ -110,11 +163,26 @@ impl Builder {
         }
         let mut nic = Nic::new(config);
         nic.reuse_keys(self.reuse_keys);
-        let events = Arc::new(EventFiles::new()?);
-        let mut kernel = Kernel::new(model, link.station.clone(), events.clone());
+        let mut kernel = Kernel::new(model, link.station.clone(), Arc::new(EventFiles::new()?));
         kernel.driver.log.to_stderr = self.report_to_stderr;
-        let engine = Engine::start(Device::new(kernel, nic, link), has_peers)?;
-        Ok(Adapter { profile: self.profile, machine: Machine::new(engine), events })
+        kernel.driver.index = functions.len() as u8;
+        let mut function = Function::new(kernel, nic, &link.station, netdev)?;
+        // librdmacm tells devices apart by their GUIDs, and a VLAN has the MAC of its parent.
+        let guid = &mut function.kernel.driver.guid;
+        while functions.iter().any(|other| other.kernel.driver.guid == *guid) {
+            guid[4] -= 1;
+        }
+        functions.push(function);
+        Ok(())
+    }
+}
+
+/// Has the adapter read each piece of news about interfaces, even while the program sleeps.
+fn pass_on(news: &OwnedFd, engine: &Weak<Engine>) {
+    while retry_on_intr(|| poll(&mut [PollFd::new(news, PollFlags::IN)], None)).is_ok()
+        && let Some(engine) = engine.upgrade()
+    {
+        engine.with(|_| ());
     }
 }
 
@@ -137,6 +205,8 @@ impl Adapter {
             report_to_stderr: false,
             fabric: None,
             capture: None,
+            interfaces: Vec::new(),
+            summary: None,
         }
     }
 
@@ -154,7 +224,10 @@ impl Adapter {
 
     /// The rules broken so far, oldest first: the first thousand of each kind.
     pub fn violations(&self) -> Vec<Violation> {
-        self.machine.engine.with(|device| device.kernel.driver.log.violations().to_vec())
+        self.machine.engine.with(|device| {
+            let logs = device.functions.iter().map(|function| &function.kernel.driver.log);
+            logs.flat_map(|log| log.violations().to_vec()).collect()
+        })
     }
 
     /// The violations that are the provider's fault.
@@ -171,6 +244,18 @@ impl Adapter {
         Arc::new(self.machine.clone())
     }
 
+    /// The files below `/sys` as they are now. It is the same `Arc` until one of them changes.
+    #[doc(hidden)]
+    pub fn sysfs(&self) -> Arc<Sysfs> {
+        self.machine.engine.with(|device| device.sysfs.clone())
+    }
+
+    /// The messages that answer a request of RDMA netlink.
+    #[doc(hidden)]
+    pub fn netlink(&self, request: &[u8]) -> Vec<Vec<u8>> {
+        self.machine.engine.with(|device| nldev::replies(&device.functions, request))
+    }
+
     /// The doorbell of every context on this adapter.
     #[doc(hidden)]
     pub fn doorbell(&self) -> Box<dyn DoorbellCallback> {
@@ -180,13 +265,15 @@ impl Adapter {
     /// Whether `address` lies in a mapping of a doorbell page.
     #[doc(hidden)]
     pub fn is_doorbell(&self, address: usize) -> bool {
-        self.machine.engine.with(|device| device.kernel.doorbell_owner(address).is_some())
+        self.machine
+            .engine
+            .with(|device| device.doorbell_owner(address).kernel.doorbell_owner(address).is_some())
     }
 
     /// Frees the event files that the program has closed, sooner than the next command would.
     #[doc(hidden)]
     pub fn reap_event_files(&self) {
-        self.events.reap();
+        self.events.iter().for_each(|events| events.reap());
     }
 
     /// Waits until the data that the program can see has been acknowledged to its senders.

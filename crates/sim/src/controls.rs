@@ -8,12 +8,11 @@ use bnxt_re_nic::limits::CQE_BYTES;
 use bnxt_re_nic::{Counters, Nic, Side};
 use parking_lot::Mutex;
 
-use crate::device::Device;
-use crate::gid;
+use crate::function::Function;
+use crate::gid::GidTable;
 use crate::host::Machine;
 use crate::kernel::{AsyncEvent, Element, Errno};
 use crate::log::Traced;
-use crate::model::PORT;
 use crate::page::Pages;
 
 /// Failures on demand, from [`Adapter::controls`](crate::Adapter::controls), to test a program's
@@ -69,13 +68,7 @@ impl Controls<'_> {
     /// [`PortActive`](bnxt_re::AsyncEvent::PortActive). While it is down every packet is lost, so an RC
     /// request ends in [`RetryExceeded`](bnxt_re::Status::RetryExceeded) unless it is up again in time.
     pub fn set_port_up(&self, up: bool) {
-        self.change_sysfs(|device| {
-            if device.nic.is_link_up() != up {
-                device.nic.set_link_up(up);
-                let event = if up { AsyncEvent::PortActive } else { AsyncEvent::PortError };
-                device.kernel.events.broadcast(event, PORT.into());
-            }
-        });
+        self.change_sysfs(|device| device.set_port_up(up));
     }
 
     /// Removes the device for good. Each context gets [`DeviceFatal`](bnxt_re::AsyncEvent::DeviceFatal),
@@ -87,12 +80,12 @@ impl Controls<'_> {
     /// Stops packets and timers until [`resume`](Self::resume), so that requests stay in flight. Objects
     /// can still be made, modified and destroyed.
     pub fn pause(&self) {
-        self.with(|device| device.is_paused = true);
+        self.0.engine.with(|device| device.is_paused = true);
     }
 
     /// Ends a [`pause`](Self::pause), and does the work that has piled up before it returns.
     pub fn resume(&self) {
-        self.with(|device| device.is_paused = false);
+        self.0.engine.with(|device| device.is_paused = false);
         self.0.engine.wake();
     }
 
@@ -110,13 +103,13 @@ impl Controls<'_> {
 /// For this workspace's own tests. A method that names a QP panics if there is none with that number.
 #[doc(hidden)]
 impl Controls<'_> {
-    fn with<T>(&self, change: impl FnOnce(&mut Device) -> T) -> T {
-        self.0.engine.with(change)
+    fn with<T>(&self, change: impl FnOnce(&mut Function) -> T) -> T {
+        self.0.engine.with(|device| change(&mut device.functions[0]))
     }
 
-    fn change_sysfs(&self, change: impl FnOnce(&mut Device)) {
-        self.with(|device| {
-            change(device);
+    fn change_sysfs(&self, change: impl FnOnce(&mut Function)) {
+        self.0.engine.with(|device| {
+            change(&mut device.functions[0]);
             device.refresh_sysfs();
         });
     }
@@ -233,7 +226,7 @@ impl Controls<'_> {
     /// Gives the contexts that are opened from now no callback, so a doorbell is a store that the
     /// adapter never sees. Benchmarks then use [`complete`](Self::complete).
     pub fn plain_doorbells(&self) {
-        self.with(|device| device.plain_doorbells = true);
+        self.0.engine.with(|device| device.plain_doorbells = true);
     }
 
     /// Writes the CQEs for the next `count` WQEs in one of an RC QP's rings, and moves no data.
@@ -245,7 +238,7 @@ impl Controls<'_> {
 
     /// Raises `SRQ_ERR` for the SRQ that a QP uses.
     pub fn fail_srq_of(&self, qp: u32) {
-        self.with(|Device { kernel, .. }| {
+        self.with(|Function { kernel, .. }| {
             if let Some(id) = kernel.driver.qps.get(&qp).expect(NO_SUCH_QP).srq {
                 kernel.raise(Element::Srq(id), AsyncEvent::SrqError);
             }
@@ -296,7 +289,7 @@ impl Controls<'_> {
 
     /// Gives the next QP this number, below 2^20, if it is free.
     pub fn set_next_qp_number(&self, number: u32) {
-        self.with(|device| device.link.station.set_next_qp_number(number));
+        self.0.engine.with(|device| device.link.station.set_next_qp_number(number));
     }
 
     /// Makes the driver report another ABI version, and refuse contexts unless it is 1.
@@ -316,6 +309,6 @@ impl Controls<'_> {
 
     /// Leaves the port with one GID, a link-local one.
     pub fn keep_only_link_local_gid(&self) {
-        self.change_sysfs(|device| device.kernel.driver.gids = gid::link_local_table());
+        self.change_sysfs(|device| device.kernel.driver.gids = GidTable::link_local());
     }
 }

@@ -1,46 +1,56 @@
-//! All the state of one adapter: the NIC, the kernel above it and the link below.
+//! All the state of one adapter: its functions, each a NIC with the kernel above it, and the link
+//! below them.
 
 use std::iter;
+use std::sync::Arc;
 use std::time::Instant;
 
-use bnxt_re_nic::Nic;
-use bnxt_re_nic::wire::Packet;
+use bnxt_re_nic::wire::{Headers, Packet};
 
-use crate::cm::{LocalAddress, Management, Platform};
-use crate::gid::Gid;
-use crate::kernel::{Kernel, Sysfs};
+use crate::cm::{Management, Platform};
+use crate::function::Function;
+use crate::kernel::Sysfs;
 use crate::link::Link;
 use crate::model::MAC;
+use crate::netdev::Netdevs;
 use crate::os;
 use crate::qp1::{self, Qp1};
+use crate::summary::Contribution;
 
 /// Frames taken before any is answered. One acknowledgement then covers several.
 const BATCH: usize = 16;
 
 pub struct Device {
-    pub kernel: Kernel,
-    pub nic: Nic,
+    /// There is at least one.
+    pub functions: Vec<Function>,
     pub link: Link,
-    pub sysfs: Sysfs,
+    pub sysfs: Arc<Sysfs>,
     pub management: Management,
     /// Packets and timers stand still.
     pub is_paused: bool,
     /// New contexts get no doorbell callback.
     pub plain_doorbells: bool,
+    /// Present if the functions follow interfaces.
+    pub netdevs: Option<Netdevs>,
+    pub summary: Option<Contribution>,
     qp1: Qp1,
+    /// The function that last sent goes last, so that none can keep the link full.
+    last_sender: usize,
 }
 
 impl Device {
-    pub fn new(kernel: Kernel, nic: Nic, link: Link) -> Self {
+    pub fn new(functions: Vec<Function>, link: Link) -> Self {
         let mut device = Self {
             management: Management::new(Platform::new(link.station.clone(), os::is_privileged())),
-            kernel,
-            nic,
+            functions,
             link,
-            sysfs: Sysfs::default(),
+            sysfs: Arc::new(Sysfs::new()),
             is_paused: false,
             plain_doorbells: false,
+            netdevs: None,
+            summary: None,
             qp1: Qp1::default(),
+            last_sender: 0,
         };
         device.refresh_sysfs();
         device
@@ -48,40 +58,65 @@ impl Device {
 
     /// Call this after changing anything that sysfs shows.
     pub fn refresh_sysfs(&mut self) {
-        let (driver, port_is_up) = (&self.kernel.driver, self.nic.is_link_up());
-        self.sysfs = Sysfs::new(driver, self.kernel.abi_version, port_is_up);
-        if driver.is_removed {
-            return self.management.remove_device();
+        let mut sysfs = Sysfs::new();
+        for Function { kernel, nic, .. } in &self.functions {
+            match kernel.driver.is_removed {
+                true => self.management.remove_device(kernel.driver.guid),
+                false => sysfs.add_device(&kernel.driver, kernel.abi_version, nic.is_link_up()),
+            }
         }
-        let local = |(gid_index, gid): (u8, &Gid)| LocalAddress {
-            ip: gid.address.to_canonical(),
-            gid_index,
-            guid: driver.guid,
-            mtu: driver.active_mtu,
-            port_is_up,
-        };
-        self.management.set_addresses((0..=u8::MAX).zip(&driver.gids).map(local).collect())
+        self.sysfs = Arc::new(sysfs);
+        self.management.set_addresses(self.functions.iter().flat_map(Function::addresses).collect())
+    }
+
+    /// Has the functions catch up with their interfaces.
+    pub fn follow_netdevs(&mut self) {
+        let Some(netdevs) = &mut self.netdevs else { return };
+        let mut changed = false;
+        while netdevs.advance() {
+            self.functions.iter_mut().for_each(|function| changed |= function.follow(netdevs));
+        }
+        if changed {
+            self.refresh_sysfs();
+        }
     }
 
     /// Does one round of work. False if there was none, or it must wait for the link.
     pub fn run(&mut self, now: Instant) -> bool {
-        if self.is_paused {
-            self.kernel.handle_events(&mut self.nic);
-            return false;
+        let mut has_worked = false;
+        if !self.is_paused {
+            // Before the other QPs too, which could keep the link full.
+            has_worked = self.send_management();
+            let received = self.receive(now);
+            // An answer that is already here must not be taken for lost.
+            if received < BATCH {
+                self.functions.iter_mut().for_each(|function| function.nic.expire(now));
+            }
+            has_worked |= self.transmit(now) || received > 0;
+            if self.management.deadline().is_some_and(|due| due <= now) {
+                self.management.expire(now);
+            }
+            has_worked |= self.send_management();
         }
-        // Before the other QPs too, which could keep the link full.
-        let mut sent = self.send_management();
-        let received = self.receive(now);
-        // An answer that is already here must not be taken for lost.
-        if received < BATCH {
-            self.nic.expire(now);
+        for function in &mut self.functions {
+            function.kernel.handle_events(&mut function.nic);
+            function.publish_counters();
         }
-        sent |= self.nic.transmit(&mut self.link.transmitter.link(None), now);
-        self.kernel.handle_events(&mut self.nic);
-        if self.management.deadline().is_some_and(|due| due <= now) {
-            self.management.expire(now);
+        if let Some(summary) = &mut self.summary {
+            summary.publish(&self.functions);
         }
-        self.send_management() || sent || received > 0
+        has_worked
+    }
+
+    /// Gives each function a turn on the link. True if a packet has left.
+    fn transmit(&mut self, now: Instant) -> bool {
+        let (first, mut sent) = (self.last_sender + 1, false);
+        for index in (first..self.functions.len()).chain(0..first) {
+            if self.functions[index].nic.transmit(&mut self.link.transmitter.link(None), now) {
+                (self.last_sender, sent) = (index, true);
+            }
+        }
+        sent
     }
 
     /// Takes a batch of frames, and returns how many there were.
@@ -91,7 +126,7 @@ impl Device {
                 return count;
             };
             if let Some(packet) = Packet::parse(&frame)
-                && self.nic.receive(&packet, MAC, now)
+                && addressee(&mut self.functions, &packet.headers).nic.receive(&packet, MAC, now)
                 && let Some(datagram) = qp1::unpack(frame.sender(), &packet)
             {
                 self.management.receive(datagram, now);
@@ -102,22 +137,49 @@ impl Device {
 
     fn send_management(&mut self) -> bool {
         let new = iter::from_fn(|| self.management.transmit());
-        self.qp1.send(&mut self.nic, &mut self.link.transmitter, new)
+        self.qp1.send(&mut self.functions, &mut self.link.transmitter, new)
     }
 
     /// When [`run`](Self::run) may next have work that no doorbell, command or frame brings.
     pub fn deadline(&self) -> Option<Instant> {
-        let timers = [self.nic.deadline(), self.management.deadline()];
-        timers
-            .into_iter()
-            .filter(|_| !self.is_paused)
-            .chain([self.kernel.events.deadline()])
-            .flatten()
-            .min()
+        let timers = self.functions.iter().map(|function| function.nic.deadline());
+        let timers = timers.chain([self.management.deadline()]).filter(|_| !self.is_paused);
+        let refills = self.functions.iter().map(|function| function.kernel.events.deadline());
+        timers.chain(refills).flatten().min()
     }
 
     /// Whether a packet waits for room in a ring.
     pub fn is_held_back(&self) -> bool {
-        !self.is_paused && (self.nic.is_held_back() || self.qp1.is_held_back())
+        let has_backlog = |function: &Function| function.nic.is_held_back();
+        !self.is_paused && (self.functions.iter().any(has_backlog) || self.qp1.is_held_back())
+    }
+
+    /// Whether software may be asleep until a CQ has a new CQE.
+    pub fn has_armed_cqs(&self) -> bool {
+        self.functions.iter().any(|function| function.nic.has_armed_cqs())
+    }
+
+    /// Moves the backlogs of the event files to their pipes, if that is due.
+    pub fn refill_event_files(&self, now: Instant) {
+        self.functions.iter().for_each(|function| function.kernel.events.refill(now));
+    }
+
+    /// The function that has a doorbell page mapped at `address`, or else the first.
+    pub fn doorbell_owner(&mut self, address: usize) -> &mut Function {
+        let (first, others) = self.functions.split_first_mut().expect("there is a function");
+        others.iter_mut().find(|it| it.kernel.doorbell_owner(address).is_some()).unwrap_or(first)
+    }
+}
+
+/// The function that has the packet's GID or, where that does not decide, its QP.
+fn addressee<'a>(functions: &'a mut [Function], headers: &Headers) -> &'a mut Function {
+    let fit = |function: &&mut Function| {
+        let driver = &function.kernel.driver;
+        let has_gid = driver.gids.contains(headers.route.destination);
+        (has_gid, driver.qps.contains_key(&headers.destination_qp), function.nic.is_link_up())
+    };
+    match functions {
+        [only] => only,
+        _ => functions.iter_mut().max_by_key(fit).expect("there is a function"),
     }
 }

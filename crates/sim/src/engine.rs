@@ -57,7 +57,7 @@ impl Shared {
         while rounds > 0 && state.device.run(now) {
             rounds -= 1;
         }
-        let armed = self.has_peers && state.device.nic.has_armed_cqs() && !state.device.is_paused;
+        let armed = self.has_peers && state.device.has_armed_cqs() && !state.device.is_paused;
         // Only a later try finds out that the peer whose ring is full has died.
         let retry = state.device.is_held_back().then(|| now + LIVENESS_PERIOD);
         let deadline = state.device.deadline().into_iter().chain(retry).min();
@@ -83,7 +83,7 @@ impl Shared {
             {
                 state.listen_until = Instant::now() + LISTEN_PERIOD;
             }
-            state.device.kernel.events.refill(Instant::now());
+            state.device.refill_event_files(Instant::now());
             let now = self.work(&mut state);
             let (until, listening) = self.plan_sleep(&state, now);
             state.asleep = Some((until, listening));
@@ -99,7 +99,7 @@ impl Shared {
             return (deadline, false);
         }
         let polled = state.last_poll.is_some_and(|at| now < at + NAP);
-        let listening = !polled || now < state.listen_until || device.nic.has_armed_cqs();
+        let listening = !polled || now < state.listen_until || device.has_armed_cqs();
         if !listening {
             deadline = deadline.min(now + NAP);
         } else if device.is_held_back() {
@@ -136,11 +136,7 @@ impl Engine {
             idle_polls: AtomicU32::new(0),
         });
         let served = shared.clone();
-        let thread = without_signals(|| {
-            thread::Builder::new()
-                .name("bnxt-re-sim".into())
-                .spawn(move || uncancellable(|| served.serve()))
-        })?;
+        let thread = spawn("bnxt-re-sim", move || served.serve())?;
         Ok(Self { shared, thread: Some(thread), process: process::id() })
     }
 
@@ -148,6 +144,8 @@ impl Engine {
     pub fn with<T>(&self, change: impl FnOnce(&mut Device) -> T) -> T {
         uncancellable(|| {
             let mut state = self.shared.state.lock();
+            // Whoever has just changed an interface finds its device changed too.
+            state.device.follow_netdevs();
             let result = change(&mut state.device);
             self.shared.work(&mut state);
             result
@@ -201,15 +199,15 @@ impl Drop for Engine {
     }
 }
 
-/// Runs `spawn` with all signals blocked, so that the new thread takes none of the program's.
-fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+/// Starts a thread with all signals blocked, so that it takes none of the program's.
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is written before it is read.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
     }
-    let result = spawn();
+    let result = thread::Builder::new().name(name.into()).spawn(|| uncancellable(body));
     // SAFETY: the call above has filled the set.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
     result

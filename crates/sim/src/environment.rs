@@ -4,14 +4,19 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::{env, io};
 
+use crate::adapter::Adapter;
 use crate::link::{self, Capture, Fabric};
-use crate::{Adapter, Profile};
+use crate::model::MAX_DEVICES;
+use crate::profile::Profile;
 
 const DIRECTORY: &str = "BNXT_RE_DIR";
 const CHIP: &str = "BNXT_RE_INTERNAL_CHIP";
 const LOSS: &str = "BNXT_RE_INTERNAL_LOSS";
 const SEED: &str = "BNXT_RE_INTERNAL_SEED";
 const PCAP: &str = "BNXT_RE_INTERNAL_PCAP";
+/// Separated by slashes, which no interface's name has.
+const INTERFACES: &str = "BNXT_RE_INTERNAL_INTERFACES";
+const SUMMARY: &str = "BNXT_RE_INTERNAL_SUMMARY";
 /// The provider heeds this one too.
 const LOG: &str = "BNXT_RE_LOG";
 
@@ -30,12 +35,39 @@ pub struct Environment {
     pub pcap: Option<PathBuf>,
     /// Whether broken rules are told on standard error.
     pub explain: bool,
+    /// The network interfaces that get a device each. With none, one device has every address.
+    pub interfaces: Vec<String>,
+    /// The file of a summary to add to.
+    pub summary: Option<PathBuf>,
 }
 
 impl Environment {
     /// The meeting place that this process's variables name.
     pub fn directory() -> PathBuf {
         variable(DIRECTORY).map_or_else(link::default_directory, PathBuf::from)
+    }
+
+    /// The file of the summary that an enclosing `run` keeps.
+    pub fn summary() -> Option<PathBuf> {
+        variable(SUMMARY).map(PathBuf::from)
+    }
+
+    /// Refuses names that cannot each be given a device, whichever interfaces there will be.
+    pub fn check_interfaces(names: &[String]) -> Result<(), String> {
+        for (index, name) in names.iter().enumerate() {
+            let is_banned = |letter: char| letter.is_whitespace() || "/:".contains(letter);
+            if !(1..libc::IFNAMSIZ).contains(&name.len()) || name.contains(is_banned) {
+                return Err(format!(
+                    "{name:?} is no interface's name, which has 1 to 15 bytes and no space, slash \
+                     or colon"
+                ));
+            } else if names[..index].contains(name) {
+                return Err(format!("the interface {name} is named twice"));
+            } else if index == MAX_DEVICES {
+                return Err(format!("at most {MAX_DEVICES} interfaces can be named"));
+            }
+        }
+        Ok(())
     }
 
     /// The settings in this process's variables.
@@ -47,6 +79,12 @@ impl Environment {
             seed: parse(SEED, |text| text.parse().ok())?.unwrap_or(0),
             pcap: variable(PCAP).map(PathBuf::from),
             explain: variable(LOG).is_some_and(|value| value != "0"),
+            interfaces: parse(INTERFACES, |text| {
+                let names: Vec<_> = text.split('/').map(str::to_owned).collect();
+                Self::check_interfaces(&names).is_ok().then_some(names)
+            })?
+            .unwrap_or_default(),
+            summary: Self::summary(),
         })
     }
 
@@ -57,8 +95,10 @@ impl Environment {
             (CHIP, self.profile.name().into()),
             (LOSS, self.loss.to_string().into()),
             (SEED, self.seed.to_string().into()),
+            (INTERFACES, self.interfaces.join("/").into()),
         ];
-        // Without one, the capture of an enclosing `run` goes on.
+        // Without these, the capture and the summary of an enclosing `run` go on.
+        variables.extend(self.summary.clone().map(|path| (SUMMARY, path.into())));
         variables.extend(self.pcap.clone().map(|path| (PCAP, path.into())));
         if self.explain {
             variables.push((LOG, "1".into()));
@@ -72,6 +112,8 @@ impl Environment {
             .fabric(Fabric::shared(&self.directory)?)
             .loss(self.loss)
             .seed(self.seed)
+            .interfaces(self.interfaces.clone())
+            .summary(self.summary.clone())
             .report_to_stderr(self.explain);
         if let Some(capture) = self.pcap.as_deref().and_then(Capture::join) {
             builder = builder.capture(capture);

@@ -13,8 +13,10 @@ use bnxt_re_nic::Nic;
 use memmap2::MmapRaw;
 
 use crate::cm_file::CmFile;
+use crate::device::Device;
 use crate::engine::Engine;
-use crate::kernel::{ContextId, Errno, InFlight, Kernel, NODE};
+use crate::function::Function;
+use crate::kernel::{ContextId, Errno, InFlight, Kernel};
 use crate::memory::Caller;
 use crate::page::Pages;
 
@@ -36,7 +38,10 @@ impl Machine {
 
 impl Host for Machine {
     fn read_sysfs(&self, path: &str) -> io::Result<String> {
-        Ok(self.engine.with(|device| device.sysfs.read(path))?)
+        Ok(self.engine.with(|Device { sysfs, functions, .. }| {
+            sysfs
+                .read(path, |index, counter| functions[usize::from(index)].hw_counters.get(counter))
+        })?)
     }
 
     fn list_sysfs(&self, path: &str) -> io::Result<Vec<String>> {
@@ -44,21 +49,25 @@ impl Host for Machine {
     }
 
     fn open(&self, node: &str) -> io::Result<Box<dyn DeviceFile>> {
-        match node {
-            NODE => {
-                let pages = Pages::new(&self.pages_name)?;
-                let context = self.engine.with(|device| device.kernel.open(pages.clone()))?;
-                Ok(Box::new(VerbsFile { machine: self.clone(), context, pages }))
-            }
-            rdma_cm::NODE => Ok(Box::new(CmFile::open(self.engine.clone())?)),
-            _ => Err(io::Error::from_raw_os_error(libc::ENOENT)),
+        if node == rdma_cm::NODE {
+            return Ok(Box::new(CmFile::open(self.engine.clone())?));
         }
+        let pages = Pages::new(&self.pages_name)?;
+        let (function, context) = self.engine.with(|Device { functions, .. }| {
+            let index = functions.iter().position(|it| it.kernel.driver.node() == node);
+            let index = index.ok_or(Errno(libc::ENOENT))?;
+            functions[index].kernel.open(pages.clone()).map(|context| (index, context))
+        })?;
+        Ok(Box::new(VerbsFile { machine: self.clone(), function, context, pages }))
     }
 }
 
 impl DoorbellCallback for Machine {
     fn ring(&self, register: usize, value: u64) {
-        self.engine.with(|device| device.kernel.ring(&mut device.nic, register, value));
+        self.engine.with(|device| {
+            let Function { kernel, nic, .. } = device.doorbell_owner(register);
+            kernel.ring(nic, register, value)
+        });
     }
 
     fn idle(&self) {
@@ -69,6 +78,7 @@ impl DoorbellCallback for Machine {
 /// The device's node, open.
 struct VerbsFile {
     machine: Machine,
+    function: usize,
     context: ContextId,
     pages: Arc<Pages>,
 }
@@ -84,7 +94,10 @@ impl VerbsFile {
         if engine.is_inherited() {
             return Err(io::Error::from_raw_os_error(libc::EACCES));
         }
-        Ok(engine.with(|device| call(&mut device.kernel, &mut device.nic))?)
+        Ok(engine.with(|device| {
+            let Function { kernel, nic, .. } = &mut device.functions[self.function];
+            call(kernel, nic)
+        })?)
     }
 
     /// Does the slow part of a command, if it has one, while the adapter answers its peers.

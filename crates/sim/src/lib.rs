@@ -8,10 +8,12 @@ mod adapter;
 pub mod cm;
 mod cm_file;
 mod controls;
+mod counters;
 mod device;
 mod dmabuf;
 mod engine;
 mod environment;
+mod function;
 mod gid;
 #[doc(hidden)]
 pub mod gsi;
@@ -22,12 +24,16 @@ pub mod link;
 mod log;
 mod memory;
 mod model;
+mod netdev;
+mod netlink;
+mod nldev;
 mod os;
 mod page;
 mod profile;
 mod qp1;
 #[doc(hidden)]
 pub mod reserved;
+mod summary;
 mod violation;
 
 pub use adapter::{Adapter, Builder};
@@ -37,12 +43,18 @@ pub use controls::Controls;
 #[doc(hidden)]
 pub use controls::Trace;
 #[doc(hidden)]
+pub use counters::is_counter_name;
+#[doc(hidden)]
 pub use environment::Environment;
+#[doc(hidden)]
+pub use kernel::{Sysfs, SysfsEntry};
 #[doc(hidden)]
 pub use log::Traced;
 #[doc(hidden)]
-pub use model::DESCRIPTION;
+pub use model::{DESCRIPTION, PCI_BUS};
 #[doc(hidden)]
 pub use os::uncancellable;
 pub use profile::Profile;
+#[doc(hidden)]
+pub use summary::Summary;
 pub use violation::{Violation, ViolationKind};

@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use bnxt_re_nic::Nic;
 use bnxt_re_nic::wire::{self, Body, Headers, ImmOrInv, Packet};
 use zerocopy::IntoBytes;
 
+use crate::function::Function;
 use crate::gid;
 use crate::gsi::mad::Mad;
 use crate::gsi::{Datagram, Route};
@@ -46,7 +46,7 @@ impl Qp1 {
     /// Sends `new` after those that have had to wait for room. False if nothing left.
     pub fn send(
         &mut self,
-        nic: &mut Nic,
+        functions: &mut [Function],
         transmitter: &mut Transmitter,
         new: impl Iterator<Item = Datagram>,
     ) -> bool {
@@ -57,6 +57,12 @@ impl Qp1 {
             let body = Body::Datagram { qkey: QKEY, source_qp: QP1, imm_or_inv: ImmOrInv::None };
             let headers = Headers::new(ends, QP1, self.psn, body);
             let mut link = transmitter.link(Some(route.station));
+            let is_source =
+                |it: &Function| it.kernel.driver.gids.contains(gid::serving(route.local));
+            // Without its address, the datagram is lost.
+            let Some(Function { nic, .. }) = functions.iter_mut().find(|it| is_source(it)) else {
+                return false;
+            };
             let sent = nic.send(&mut link, &headers, mad.as_bytes()).is_ok();
             self.psn = self.psn.wrapping_add(sent.into());
             !sent

@@ -13,7 +13,6 @@ use bnxt_re_sim::uncancellable;
 
 use crate::descriptors::{self, Object};
 use crate::glue::{interpose, to_c};
-use crate::netlink;
 use crate::process::Process;
 
 fn open_netlink(kind: c_int) -> io::Result<c_int> {
@@ -37,7 +36,7 @@ fn register_provider() {
 }
 
 fn answer(kernel: &UnixDatagram, request: &[u8]) -> io::Result<isize> {
-    for reply in netlink::replies(&Process::start()?.tree, request) {
+    for reply in Process::start()?.adapter.netlink(request) {
         uncancellable(|| kernel.send(&reply))?;
     }
     Ok(request.len() as isize)

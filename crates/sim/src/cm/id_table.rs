@@ -317,13 +317,12 @@ impl IdTable {
         require(connection.and_then(|id| self.manager.update(id, action)) == Some(Ok(())))
     }
 
-    /// Tells each ID that is tied to the adapter, once, that it has gone.
-    pub fn remove_device(&mut self) {
-        if !self.platform.has_addresses() {
+    /// Tells each ID that is tied to a device, once, that it has gone.
+    pub fn remove_device(&mut self, guid: [u8; 8]) {
+        if !self.platform.remove_device(guid) {
             return;
         }
-        self.platform.set_addresses(Vec::new());
-        let tied = self.ids.iter().filter(|(_, e)| e.device.is_some());
+        let tied = self.ids.iter().filter(|(_, id)| id.device.is_some_and(|it| it.guid == guid));
         for handle in tied.map(|(handle, _)| *handle).collect::<Vec<_>>() {
             self.post(handle, translate::bare_event(event::DEVICE_REMOVAL, 0));
         }

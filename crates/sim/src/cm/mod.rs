@@ -66,9 +66,9 @@ impl Management {
         self.table.platform.set_addresses(addresses);
     }
 
-    /// The adapter has been unplugged.
-    pub fn remove_device(&mut self) {
-        self.table.remove_device();
+    /// The device with this node GUID has been unplugged.
+    pub fn remove_device(&mut self, guid: [u8; 8]) {
+        self.table.remove_device(guid);
     }
 
     /// Opens `rdma_cm`.

@@ -33,8 +33,11 @@ impl Platform {
         Self { station, privileged, addresses: Vec::new(), published: Vec::new() }
     }
 
-    pub(super) fn has_addresses(&self) -> bool {
-        !self.addresses.is_empty()
+    /// Forgets a device's addresses. False if it had none.
+    pub(super) fn remove_device(&mut self, guid: [u8; 8]) -> bool {
+        let (gone, kept): (Vec<_>, _) = self.addresses.iter().partition(|it| it.guid == guid);
+        self.set_addresses(kept);
+        !gone.is_empty()
     }
 
     pub(super) fn set_addresses(&mut self, addresses: Vec<LocalAddress>) {

@@ -9,5 +9,5 @@ mod uverbs;
 
 pub use driver::{AsyncEvent, ContextId, Element, Model};
 pub use errno::Errno;
-pub use sysfs::{NODE, Sysfs};
+pub use sysfs::{Sysfs, SysfsEntry};
 pub use uverbs::{EventFiles, InFlight, Kernel};

@@ -73,6 +73,8 @@ pub struct Release {
     pub rate_limit: bool,
     /// Raw packet QPs, and one sniffer flow.
     pub raw_packet_qps: bool,
+    /// The `hw_counters` are named as those of other drivers are.
+    pub standard_counter_names: bool,
 }
 
 impl Release {
@@ -108,6 +110,7 @@ pub const LINUX_5_10: Release = Release {
     pins_msn_table_exactly: false,
     rate_limit: false,
     raw_packet_qps: false,
+    standard_counter_names: false,
 };
 
 pub const LINUX_6_1: Release = Release {
@@ -148,6 +151,7 @@ pub const LINUX_7_3: Release = Release {
     pins_msn_table_exactly: true,
     rate_limit: true,
     raw_packet_qps: true,
+    standard_counter_names: true,
     ..LINUX_6_12
 };
 

@@ -18,6 +18,7 @@ use super::directory::make_private_directory;
 use super::presence::{self, Presence};
 use super::ring::{RING_BYTES, Ring};
 use super::table::{FORMAT_VERSION, Table};
+use super::totals::Totals;
 use crate::log::warn_once;
 use crate::os;
 use crate::reserved::Reserved;
@@ -98,6 +99,14 @@ impl Fabric {
         Ok(Ring::new(options.offset(offset).len(RING_BYTES).map_raw(&*self.0.file)?))
     }
 
+    /// The counters that all stations know by `name`.
+    pub(super) fn totals(&self, name: &str) -> io::Result<Totals> {
+        let Some(path) = &self.0.path else { return Totals::private() };
+        let mut options = File::options();
+        options.read(true).write(true).create(true).mode(0o600);
+        Totals::map(&options.open(path.with_file_name(name))?)
+    }
+
     /// Gives back the rings' memory. No station may be left.
     pub(super) fn discard_rings(&self) -> io::Result<()> {
         self.0.file.set_len(TABLE_BYTES as u64)
@@ -155,7 +164,7 @@ pub(super) fn lock(path: &Path, patience: Duration) -> io::Result<File> {
 }
 
 /// Reserves the space now, so that a full file system is an error and not a later `SIGBUS`.
-fn allocate(file: &File, offset: u64, length: usize) -> io::Result<()> {
+pub(super) fn allocate(file: &File, offset: u64, length: usize) -> io::Result<()> {
     loop {
         // SAFETY: no memory is passed.
         match unsafe { libc::posix_fallocate(file.as_raw_fd(), offset as _, length as _) } {

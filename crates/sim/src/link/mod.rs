@@ -18,6 +18,7 @@ mod station;
 mod table;
 #[cfg(test)]
 mod tests;
+mod totals;
 mod transmit;
 
 use std::io;
@@ -31,6 +32,7 @@ pub use receive::{Frame, Receiver};
 pub use ring::MAX_FRAME;
 pub use station::Station;
 pub use table::StationId;
+pub use totals::Totals;
 pub use transmit::{Destination, LIVENESS_PERIOD, Transmitter};
 
 /// One adapter's attachment. The parts are separate so that a frame can be answered while held.

@@ -9,6 +9,7 @@ use super::fabric::Fabric;
 use super::presence::Presence;
 use super::signal;
 use super::table::{MAX_STATIONS, QP_NUMBERS, StationId, StationSlot};
+use super::totals::Totals;
 
 /// QP0 and QP1 are special.
 const FIRST_QP_NUMBER: u32 = 2;
@@ -46,6 +47,11 @@ impl Station {
     /// This station's name.
     pub fn id(&self) -> StationId {
         self.id
+    }
+
+    /// The counters of the port that has this interface, or all for 0, in this network namespace.
+    pub fn port_counters(&self, ifindex: u32) -> io::Result<Totals> {
+        self.fabric.totals(&format!("counters-{}-{ifindex}", network_namespace()))
     }
 
     pub(super) fn slot_of(&self, station: StationId) -> &StationSlot {

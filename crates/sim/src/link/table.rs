@@ -21,7 +21,7 @@ impl StationId {
         Self((serial % (u32::MAX / slots) + 1) * slots + slot as u32)
     }
 
-    pub(super) fn slot(self) -> usize {
+    pub(crate) fn slot(self) -> usize {
         self.0 as usize % MAX_STATIONS
     }
 }

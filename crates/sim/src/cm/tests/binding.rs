@@ -145,8 +145,8 @@ fn unplugging_the_adapter_tells_the_ids_that_are_tied_to_it() {
     let [mut process] = processes();
     process.listen(TCP, "0.0.0.0:7472", 0);
     let tied = process.listen(TCP, SERVICE, 0);
-    process.management.remove_device();
-    process.management.remove_device();
+    process.management.remove_device([1; 8]);
+    process.management.remove_device([1; 8]);
     assert_eq!(process.expect(event::DEVICE_REMOVAL, 0).id, tied);
     assert_eq!(process.event(), None);
 }

@@ -10,11 +10,11 @@ use bnxt_re_nic::{Event, Fault, KERNEL_DPI, Nic, QpError, QpType, SendError};
 use super::copies::DoorbellCopies;
 use super::model::Model;
 use super::ucontext::{ContextId, Element, Ucontext};
-use crate::gid::{self, Gid};
+use crate::gid::GidTable;
 use crate::link::Station;
 use crate::log::Log;
 use crate::memory::Caller;
-use crate::model::{DEVICE_NAME, GUID, MTU_4096};
+use crate::model::{GUID, MTU_4096};
 use crate::page::Page;
 
 /// The doorbells that the driver rings by itself.
@@ -50,6 +50,7 @@ pub enum AsyncEvent {
     SrqError = 14,
     SrqLimitReached = 15,
     LastWqeReached = 16,
+    GidChange = 18,
 }
 
 /// What the driver passes on to the core.
@@ -101,9 +102,10 @@ pub struct Qp {
 /// What all contexts share: `struct bnxt_re_dev`.
 pub struct Driver {
     pub model: Model,
-    pub name: String,
+    /// Its place among the devices.
+    pub index: u8,
     pub guid: [u8; 8],
-    pub gids: Vec<Gid>,
+    pub gids: GidTable,
     /// The code of the port's MTU.
     pub active_mtu: u8,
     pub is_removed: bool,
@@ -138,9 +140,9 @@ impl Driver {
     pub fn new(model: Model, station: Arc<Station>) -> Self {
         Self {
             model,
-            name: DEVICE_NAME.into(),
+            index: 0,
             guid: GUID,
-            gids: gid::local_table(),
+            gids: GidTable::default(),
             active_mtu: MTU_4096,
             is_removed: false,
             log: Log::default(),
@@ -164,6 +166,15 @@ impl Driver {
         if let Some(fault) = self.copies.check(doorbell) {
             self.log.report(Fault::Provider, fault);
         }
+    }
+
+    pub fn name(&self) -> String {
+        format!("bnxt_re{}", self.index)
+    }
+
+    /// Its node in `/dev/infiniband`.
+    pub fn node(&self) -> String {
+        format!("uverbs{}", self.index)
     }
 
     /// Does what the interrupt handlers do. The toggle is stored and ARMENA rung before the

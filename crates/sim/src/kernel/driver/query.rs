@@ -7,22 +7,15 @@ use zerocopy::{Immutable, IntoBytes};
 use super::device::Call;
 use super::model::{MAX_CQES, MAX_MR_BYTES, MAX_RD_ATOMIC, MAX_SRQ_WR};
 use crate::kernel::errno::{EINVAL, ENODATA, Result, require};
-use crate::model::{self, ACK_DELAY, MTU_4096, PORT};
+use crate::model::{self, ACK_DELAY, DEVICE_CAPABILITIES, MTU_4096, PORT, PORT_CAPABILITIES};
 
 const PAGE_SIZES: u64 = 0x7fff_f000;
-/// As the driver has them, memory windows included, though it cannot allocate one.
-const DEVICE_CAPABILITIES: u32 = 0x0122_5d81;
-const PORT_CAPABILITIES: u32 = 0x041d_0000;
 const ATOMICS_GLOBAL: u32 = 2;
 const VIRTUAL_LANES: u8 = 4;
 const WIDTH_4X: u8 = 2;
 const SPEED_25_GBIT: u8 = 32;
 const GRH_REQUIRED: u8 = 1;
 const LINK_ETHERNET: u8 = 2;
-/// The logical and the physical state.
-const PORT_UP: (u8, u8) = (4, 5);
-const PORT_DOWN: (u8, u8) = (1, 3);
-const GID_ROCE_V2: u32 = 2;
 
 /// `struct ib_uverbs_gid_entry`.
 #[derive(Immutable, IntoBytes)]
@@ -75,7 +68,7 @@ impl Call<'_> {
 
     pub fn query_port(&self, port: u64) -> Result<QueryPortReply> {
         require(port == PORT.into(), EINVAL)?;
-        let (state, phys_state) = if self.nic.is_link_up() { PORT_UP } else { PORT_DOWN };
+        let (state, phys_state) = model::port_state(self.nic.is_link_up());
         Ok(QueryPortReply {
             port_cap_flags: PORT_CAPABILITIES,
             max_msg_sz: MAX_MESSAGE_BYTES,
@@ -101,7 +94,7 @@ impl Call<'_> {
             gid: gid.address.octets(),
             index: index as u32,
             port: PORT.into(),
-            gid_type: GID_ROCE_V2,
+            gid_type: gid.gid_type as u32,
             interface_index: gid.interface_index,
         })
     }

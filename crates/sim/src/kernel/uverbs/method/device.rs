@@ -145,15 +145,16 @@ fn query_port(session: &mut Session, attributes: &mut Attributes) -> Result {
 
 fn query_gid_table(session: &mut Session, attributes: &mut Attributes) -> Result {
     let entry_size: usize = attributes.value(TABLE_ENTRY_SIZE)?;
-    let (mut room, count) = (attributes.room(TABLE_ENTRIES)?, session.call.driver.gids.len());
+    let gids = &session.call.driver.gids;
+    let (mut room, count) = (attributes.room(TABLE_ENTRIES)?, gids.iter().count());
     require(attributes.value::<u32>(TABLE_FLAGS)? == 0 && entry_size > 0, EINVAL)?;
     require(
         room.len().is_multiple_of(entry_size) && room.len() / entry_size >= count.max(1),
         EINVAL,
     )?;
-    for index in 0..count {
+    for (index, _) in gids.iter() {
         let (entry, rest) = room.split(entry_size);
-        fill(entry, session.call.query_gid(PORT.into(), index as u64)?.as_bytes());
+        fill(entry, session.call.query_gid(PORT.into(), index.into())?.as_bytes());
         room = rest;
     }
     attributes.mark_valid(TABLE_ENTRIES);

@@ -6,6 +6,7 @@ mod capture;
 mod command;
 mod connections;
 mod doctor;
+mod interfaces;
 mod load;
 mod middleware;
 mod process;

@@ -67,6 +67,10 @@ fn bad_arguments_are_explained() {
         ("--loss NaN true", 2, "from 0 to 1"),
         ("", 2, "PROGRAM"),
         ("--pcap missing/file true", 125, "missing/file"),
+        ("--interface eth0:1 true", 125, "\"eth0:1\" is no interface's name"),
+        ("--interface lo --interface lo true", 125, "lo is named twice"),
+        ("--interface missing ibv_devices", 1, "there is no network interface missing, only lo"),
+        ("--summary ./missing", 127, "cannot run ./missing"),
         ("./missing", 127, "cannot run ./missing"),
         ("/", 126, "cannot run /"),
     ];

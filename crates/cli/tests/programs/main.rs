@@ -13,4 +13,5 @@ mod process;
 mod python_suite;
 mod scenarios;
 mod selftest;
+mod summary;
 mod utilities;

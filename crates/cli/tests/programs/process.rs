@@ -15,6 +15,7 @@ fn ignored_and_blocked_signals_are_inherited_as_they_are() {
     for settings in ["--default-signal", "--ignore-signal=PIPE,CHLD,HUP --block-signal=USR1,CHLD"] {
         let under = |run| bash(&sandbox, &format!("env {settings} {run} {show}")).success();
         assert_eq!(under("./bnxt-re run"), under(""));
+        assert_eq!(under("2>/dev/null ./bnxt-re run --summary"), under(""));
     }
 }
 
@@ -34,6 +35,7 @@ fn an_unwritable_standard_error_changes_no_exit_status() {
         ("BNXT_RE_DIR=/usr ./bnxt-re run true", 125),
         ("./bnxt-re run --loss 2 true", 2),
         ("./bnxt-re run ./bnxt-re doctor", 0),
+        ("./bnxt-re run --summary true", 0),
         // The adapter cannot start, and would say so.
         ("./bnxt-re run env BNXT_RE_DIR=/usr test -d /sys/class/infiniband", 1),
     ];
@@ -59,13 +61,15 @@ fn the_documented_variables_carry_every_option_through_a_cleared_environment() {
     let sandbox = Sandbox::with_c_program("scenarios");
     let script = "keep=$(env | grep -E '^(LD_PRELOAD|RDMAV_DRIVERS|BNXT_RE_[A-Z_]*)=')
         env -i $keep ./scenarios provider; env -i $keep ./scenarios broken_rules
-        env -i $keep ./bnxt-re doctor; stat -c 'captured %s' capture";
-    let mut command = sandbox.command(Provider::Ours.on("p5"), "--explain --pcap capture sh -ec");
+        env -i $keep ./bnxt-re doctor; env -i $keep ibv_devinfo -v
+        stat -c 'captured %s' capture";
+    let options = "--explain --pcap capture --interface lo --summary sh -ec";
+    let mut command = sandbox.command(Provider::Ours.on("p5"), options);
     let output = Running::start(command.arg(script)).finish().success();
-    for words in ["libbnxt_re_rs", "no receive", "P5"] {
+    for words in ["libbnxt_re_rs", "no receive", "P5", "RoCE v1", " violations"] {
         assert!(output.contains(words), "no word of {words:?} in: {output}");
     }
-    assert!(!output.contains("captured 24\n"), "{output}");
+    assert!(!output.contains("captured 24\n") && !output.contains(" 0 requests"), "{output}");
 }
 
 #[test]

@@ -14,4 +14,5 @@ mod python_suite;
 mod scenarios;
 mod selftest;
 mod summary;
+mod sysfs;
 mod utilities;

@@ -198,3 +198,27 @@ fn a_killed_peer_disconnects_and_frees_its_port() {
         assert!(survivor.output().contains("DISCONNECT EVENT"), "{}", survivor.output());
     }
 }
+
+#[test]
+fn containers_that_share_the_directory_have_their_own_addresses_and_ports() {
+    let sandbox = Sandbox::new();
+    sandbox.import_c_library("announce");
+    let in_container = |host: u8, options: &str| {
+        let script = format!(
+            "ip link set lo up; ip address add 192.0.2.{host}/32 dev lo
+            exec {RPING} -C 3 -V {options}"
+        );
+        let line = "unshare --map-current-user --keep-caps --net sh -ec";
+        let mut command = sandbox.command(Setup::DEFAULT, line);
+        Running::start(command.env("LD_PRELOAD", sandbox.path("libannounce.so")).arg(script))
+    };
+    let [mut first, mut second] = [1, 2].map(|host| in_container(host, "-s"));
+    for server in [&mut first, &mut second] {
+        wait_until("it listens", || server.has_ended() || server.output().contains("listening"));
+    }
+    // The client's own container has no listener on 127.0.0.1.
+    for (server, address) in [(second, "192.0.2.2"), (first, "127.0.0.1")] {
+        let client = in_container(3, &format!("-c -a {address}"));
+        _ = Running::finish_both([server, client]).map(Outcome::success);
+    }
+}

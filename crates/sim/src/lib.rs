@@ -33,6 +33,9 @@ mod profile;
 mod qp1;
 #[doc(hidden)]
 pub mod reserved;
+#[cfg(target_arch = "x86_64")]
+#[doc(hidden)]
+pub mod store;
 mod summary;
 mod violation;
 

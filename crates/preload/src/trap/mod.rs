@@ -2,13 +2,13 @@
 #![expect(unsafe_code, reason = "handles SIGSEGV")]
 
 mod chain;
-mod store;
 
 use std::arch::asm;
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::io;
 
+use bnxt_re_sim::store;
 use libc::{siginfo_t, ucontext_t};
 use parking_lot::RwLock;
 
@@ -65,16 +65,13 @@ unsafe fn ring(info: &siginfo_t, context: &mut ucontext_t) -> bool {
     if info.si_code != SEGV_ACCERR || !is_doorbell(address) {
         return false;
     }
-    let registers = &mut context.uc_mcontext.gregs;
-    let instruction = registers[libc::REG_RIP as usize] as *const u8;
-    // SAFETY: the processor has just fetched these bytes.
-    let Some(store) = store::decode(|index| unsafe { instruction.add(index).read() }) else {
-        warn(format_args!("the doorbell write at {instruction:p} is not one 64-bit mov"));
+    // SAFETY: this is the handler's context, and the fault is a data access.
+    let Some(value) = (unsafe { store::step_over(context) }) else {
+        let instruction = context.uc_mcontext.gregs[libc::REG_RIP as usize];
+        warn(format_args!("the doorbell write at {instruction:#x} is not one 64-bit mov"));
         return false;
     };
-    let value = registers[store.source] as u64;
-    registers[libc::REG_RIP as usize] += store.length as i64;
-    let interrupted = registers[libc::REG_RSP as usize] as usize;
+    let interrupted = context.uc_mcontext.gregs[libc::REG_RSP as usize] as usize;
 
     let alternate = context.uc_stack;
     let is_alternate = |at: usize| at.wrapping_sub(alternate.ss_sp.addr()) < alternate.ss_size;

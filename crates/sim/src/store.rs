@@ -1,4 +1,5 @@
 //! Decodes the x86-64 instruction that a doorbell write compiles to: a 64-bit `mov` to memory.
+#![expect(unsafe_code, reason = "reads the instruction that has faulted")]
 
 const REX_W: u8 = 0x48;
 /// Extends the number of the source register.
@@ -19,15 +20,28 @@ const REGISTERS: [libc::c_int; 16] = {
 };
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Store {
+struct Store {
     /// The index in the signal context of the register that is stored.
-    pub source: usize,
+    source: usize,
     /// The instruction's length.
-    pub length: usize,
+    length: usize,
+}
+
+/// Steps over the instruction that has faulted, if it is such a store, and gives its value.
+///
+/// # Safety
+/// `context` must be what the kernel has passed to a `SIGSEGV` handler, for a data access.
+pub unsafe fn step_over(context: &mut libc::ucontext_t) -> Option<u64> {
+    let registers = &mut context.uc_mcontext.gregs;
+    let instruction = registers[libc::REG_RIP as usize] as *const u8;
+    // SAFETY: the processor has just fetched these bytes.
+    let store = decode(|index| unsafe { instruction.add(index).read() })?;
+    registers[libc::REG_RIP as usize] += store.length as i64;
+    Some(registers[store.source] as u64)
 }
 
 /// `byte` gives the instruction's bytes, and is asked for none beyond its end.
-pub fn decode(byte: impl Fn(usize) -> u8) -> Option<Store> {
+fn decode(byte: impl Fn(usize) -> u8) -> Option<Store> {
     let prefix = byte(0);
     if prefix & !0b111 != REX_W || byte(1) != MOV_TO_MEMORY {
         return None;

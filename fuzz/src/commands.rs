@@ -9,10 +9,10 @@ use std::os::fd::RawFd;
 use arbitrary::Arbitrary;
 use bnxt_re::abi::ioctl::{Attribute, DRIVER_BNXT_RE, DRIVER_NAMESPACE, Header};
 use bnxt_re::abi::uverbs::{CommandHeader, ExtendedHeader, command::EXTENDED};
+use bnxt_re_sim::testing::driver::{Driver, Memory, RC};
 use memmap2::{MmapMut, MmapRaw};
 use zerocopy::IntoBytes;
 
-use crate::driver::{Driver, Memory, RC};
 use crate::input::{AnyProfile, Number};
 
 /// Holds the longest reply that a header can ask for.

@@ -10,9 +10,9 @@ use bnxt_re::abi::rdma_cm::{CommandHeader, ConnParam, Id, command, port_space};
 use bnxt_re_sim::cm::UserMemory;
 use bnxt_re_sim::gsi::Datagram;
 use bnxt_re_sim::gsi::mad::Mad;
+use bnxt_re_sim::testing::cm::{Process, SERVER_QP, SERVICE, param, processes, run_over};
 use zerocopy::IntoBytes;
 
-use crate::cm_rig::{Process, SERVER_QP, SERVICE, param, processes, run_over};
 use crate::input::{Damage, Number};
 
 /// A `bool` picks the server, and else the client.

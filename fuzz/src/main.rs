@@ -3,14 +3,8 @@
 //! `make fuzz` runs each under libFuzzer. An ordinary build replays the files that it is given.
 #![cfg_attr(fuzzing, no_main)]
 
-#[expect(dead_code, reason = "the adapter's tests use the rest")]
-#[path = "../../crates/sim/src/cm/tests/rig.rs"]
-mod cm_rig;
 mod commands;
 mod cqes;
-#[expect(dead_code, reason = "the adapter's tests use the rest")]
-#[path = "../../crates/sim/tests/boundary/driver.rs"]
-mod driver;
 mod input;
 mod mads;
 mod nic;
@@ -21,7 +15,6 @@ mod replies;
 use std::sync::LazyLock;
 
 use arbitrary::{Arbitrary, Unstructured};
-use bnxt_re_sim::{cm, gsi, link};
 
 type Target = fn(&[u8]);
 

@@ -5,9 +5,9 @@
 use arbitrary::Arbitrary;
 use bnxt_re::abi::uverbs::RegMrReply;
 use bnxt_re_sim::Adapter;
+use bnxt_re_sim::testing::driver::{ALL_ACCESS, Driver, ERR, RC, SEND_DEPTH, STATIC_WQE_BYTES, UD};
 use zerocopy::IntoBytes;
 
-use crate::driver::{ALL_ACCESS, Driver, ERR, RC, SEND_DEPTH, STATIC_WQE_BYTES, UD};
 use crate::input::{AnyProfile, Damage, Number};
 
 pub const REGION_BYTES: usize = 4096;

@@ -37,6 +37,8 @@ pub mod reserved;
 #[doc(hidden)]
 pub mod store;
 mod summary;
+#[doc(hidden)]
+pub mod testing;
 mod violation;
 
 pub use adapter::{Adapter, Builder};

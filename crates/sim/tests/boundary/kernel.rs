@@ -7,10 +7,9 @@ use bnxt_re::abi::ioctl::DRIVER_BNXT_RE;
 use bnxt_re::abi::uverbs::command::*;
 use bnxt_re::abi::uverbs::*;
 use bnxt_re::kernel::uverbs::Uverbs;
+use bnxt_re_sim::testing::driver::*;
 use bnxt_re_sim::{Adapter, Profile, Side};
 use zerocopy::IntoBytes;
-
-use crate::driver::*;
 
 const STATE: u32 = 0x1;
 const QKEY: u32 = 0x40;

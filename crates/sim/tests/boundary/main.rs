@@ -1,6 +1,5 @@
 //! The adapter at its byte-level boundary, with no provider in between.
 
-mod driver;
 mod kernel;
 mod nic;
 mod vendor;

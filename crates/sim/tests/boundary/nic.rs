@@ -4,10 +4,9 @@ use std::time::{Duration, Instant};
 use bnxt_re::abi::driver::{AH_ID_OFFSET, ResizeCqRequest};
 use bnxt_re::abi::uverbs::command::*;
 use bnxt_re::abi::uverbs::*;
+use bnxt_re_sim::testing::driver::*;
 use bnxt_re_sim::{Profile, Side};
 use zerocopy::IntoBytes;
-
-use crate::driver::*;
 
 const SEND_CQE: u8 = 0;
 const TERMINAL: u8 = 0xe;

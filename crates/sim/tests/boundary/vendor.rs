@@ -2,10 +2,9 @@
 
 use bnxt_re::abi::uverbs::command::*;
 use bnxt_re::abi::uverbs::*;
+use bnxt_re_sim::testing::driver::{EventFile, Memory, Node};
 use bnxt_re_sim::{Adapter, Profile};
 use memmap2::MmapRaw;
-
-use crate::driver::{EventFile, Memory, Node};
 
 const INIT: u64 = 0xff_ffff;
 const LAST: u64 = 0xf4 << 56;

@@ -2,7 +2,7 @@ use bnxt_re::abi::rdma_cm::port_space::{TCP, UDP};
 use bnxt_re::abi::rdma_cm::*;
 use zerocopy::IntoBytes;
 
-use super::rig::*;
+use crate::testing::cm::*;
 
 #[test]
 fn a_port_in_use_gives_linuxs_errno_within_and_across_processes() {

@@ -4,9 +4,9 @@ use bnxt_re::QpState::{self, ReadyToReceive, ReadyToSend};
 use bnxt_re::abi::rdma_cm::port_space::{TCP, UDP};
 use bnxt_re::abi::rdma_cm::*;
 
-use super::rig::*;
 use crate::cm::message::Message;
 use crate::gsi::Datagram;
+use crate::testing::cm::*;
 
 const CONSUMER: i32 = reject_reason::CONSUMER as i32;
 

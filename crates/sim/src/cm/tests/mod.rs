@@ -1,4 +1,3 @@
 mod binding;
 mod handshake;
 mod namespaces;
-mod rig;

@@ -3,8 +3,8 @@
 use bnxt_re::abi::rdma_cm::port_space::TCP;
 use bnxt_re::abi::rdma_cm::*;
 
-use super::rig::*;
 use crate::cm::LocalAddress;
+use crate::testing::cm::*;
 
 fn containers() -> [Process; 3] {
     in_namespaces([(1, "192.0.2.1"), (2, "192.0.2.2"), (3, "192.0.2.3")])

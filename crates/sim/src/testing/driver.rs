@@ -9,9 +9,10 @@ use bnxt_re::abi::driver::*;
 use bnxt_re::abi::uverbs::command::*;
 use bnxt_re::abi::uverbs::*;
 use bnxt_re::kernel::boundary::DeviceFile;
-use bnxt_re_sim::{Adapter, Profile};
 use memmap2::{MmapMut, MmapRaw};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::{Adapter, Profile};
 
 pub const RC: u8 = 2;
 pub const UD: u8 = 4;
@@ -32,6 +33,7 @@ pub type Cqe = [u8; 32];
 pub struct Memory(pub MmapRaw);
 
 impl Memory {
+    #[expect(clippy::new_without_default, reason = "it maps memory")]
     pub fn new() -> Self {
         Self(MmapMut::map_anon(1 << 16).unwrap().into())
     }

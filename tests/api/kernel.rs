@@ -136,7 +136,7 @@ fn the_unused_bytes_of_requests_are_zero_on_a_dirty_stack() {
 fn the_drivers_methods_name_each_attribute_once() {
     on(&[Profile::P5, Profile::P7], |rig| {
         let trace = rig.controls().trace();
-        drop(Rig::new(&rig.adapter, rig.adapter.open().unwrap()).cq());
+        drop(Rig::open(&rig.adapter).cq());
         let ids = |traced| match traced {
             Traced::Method { object: 0x1000.., attributes, .. } => {
                 Some(attributes.into_iter().map(|(id, _)| id))

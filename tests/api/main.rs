@@ -15,6 +15,8 @@ mod kernel;
 mod lifecycle;
 mod memory;
 mod operations;
+#[cfg(target_arch = "x86_64")]
+mod plain_stores;
 mod receives;
 mod refusals;
 mod resize;

@@ -211,7 +211,7 @@ fn raw_and_safe_requests_share_a_queue() {
 #[test]
 fn contexts_of_one_adapter_reach_each_other() {
     on_every_profile(|rig| {
-        let other = Rig::new(&rig.adapter, rig.adapter.open().unwrap());
+        let other = Rig::open(&rig.adapter);
         let mut near = rig.end(|it| it);
         let mut far = other.peer_of(&near.qp, |it| it);
         far.expect(0..1);

@@ -92,7 +92,7 @@ fn objects_can_be_dropped_in_any_order_while_traffic_is_pending() {
     on_every_profile(|rig| {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..30 {
-            let own = Rig::new(&rig.adapter, rig.adapter.open().unwrap());
+            let own = Rig::open(&rig.adapter);
             let (channel, srq) =
                 (own.context.create_channel().unwrap(), own.pd.create_srq(4, 1).unwrap());
             let (recv_cq, window) = (channel.create_cq(16).unwrap(), own.window(256));
@@ -197,7 +197,7 @@ fn a_buffer_of_another_domain_or_context_is_refused_anywhere_in_a_chain() {
 #[test]
 fn a_cq_or_srq_of_another_context_is_refused() {
     on_every_profile(|rig| {
-        let other = Rig::new(&rig.adapter, rig.adapter.open().unwrap());
+        let other = Rig::open(&rig.adapter);
         let (own_cq, cq, srq) = (rig.cq(), other.cq(), other.pd.create_srq(4, 1).unwrap());
         for config in [
             QpConfig::new(&cq),

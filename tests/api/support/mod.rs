@@ -1,13 +1,17 @@
 //! What the tests share: an adapter with a context, connected queue pairs, and short ways to wait.
 
 pub mod spy;
+#[cfg(target_arch = "x86_64")]
+pub mod trap;
 pub mod wire;
 
 use std::fmt::Display;
+use std::sync::Arc;
 use std::time::Duration;
 
+use bnxt_re::kernel::boundary::Host;
 use bnxt_re::{
-    Access, AddressHandle, AsyncEvent, Buffer, Completion, CompletionQueue, Context, Data,
+    Access, AddressHandle, AsyncEvent, Buffer, Completion, CompletionQueue, Context, Data, Device,
     ExposedMemory, Mtu, ProtectionDomain, QpAttributes, QpConfig, QpState, QueuePair, Rc, Remote,
     Request, Status, Transport, Ud,
 };
@@ -62,8 +66,16 @@ pub fn on_adapter(adapter: Adapter, test: impl FnOnce(&Rig)) {
 /// For a test that leaks on purpose.
 pub fn on_adapter_leaking(adapter: &Adapter, test: impl FnOnce(&Rig)) {
     println!("on {}", adapter.profile());
-    test(&Rig::new(adapter, adapter.open().unwrap()));
+    test(&Rig::open(adapter));
     assert_eq!(adapter.malformed(), []);
+}
+
+fn host(adapter: &Adapter) -> Arc<dyn Host> {
+    #[cfg(target_arch = "x86_64")]
+    if std::env::var_os(trap::VARIABLE).is_some() {
+        return trap::host(adapter);
+    }
+    adapter.host()
 }
 
 /// A queue pair with a CQ of its own.
@@ -75,6 +87,11 @@ pub struct End<K = Rc> {
 impl Rig {
     pub fn new(adapter: &Adapter, context: Context) -> Self {
         Self { adapter: adapter.clone(), pd: context.alloc_pd().unwrap(), context }
+    }
+
+    /// A new context on `adapter`.
+    pub fn open(adapter: &Adapter) -> Self {
+        Self::new(adapter, Device::list_on(host(adapter)).unwrap()[0].open().unwrap())
     }
 
     pub fn controls(&self) -> Controls<'_> {

@@ -36,7 +36,7 @@ pub fn commands() -> u64 {
 }
 
 pub fn rig(adapter: &Adapter) -> Rig {
-    let device = Device::list_on(Arc::new(Spy(adapter.host()))).unwrap().remove(0);
+    let device = Device::list_on(Arc::new(Spy(super::host(adapter)))).unwrap().remove(0);
     Rig::new(adapter, device.open().unwrap())
 }
 

@@ -28,6 +28,13 @@ pub mod wqe_type {
     pub const COMPARE_SWAP: u8 = 8;
     pub const FETCH_ADD: u8 = 0xb;
     pub const RECEIVE: u8 = 0x80;
+
+    /// The bit that writes and reads have.
+    pub const RDMA: u8 = 4;
+    /// The bit that atomics have.
+    pub const ATOMIC: u8 = 8;
+    /// The bit that gives a send or a write an immediate.
+    pub const WITH_IMMEDIATE: u8 = 1;
 }
 
 /// The second byte of a WQE.

@@ -2,7 +2,7 @@
 
 use crate::abi::hardware::{Cqe, cqe_flag, cqe_type, wqe_flag, wqe_type};
 use crate::abi::outcome::{Opcode, Status};
-use crate::queue::shadow::SendRecord;
+use crate::queue::shadow::{Held, SendRecord};
 
 bitflags::bitflags! {
     /// A work completion's flags, numbered as `ibv_wc_flags`.
@@ -28,7 +28,7 @@ pub struct WorkCompletion<T> {
     pub byte_len: u32,
     pub qp_num: u32,
     pub wc_flags: WcFlags,
-    /// The immediate in host order, or the invalidated key.
+    /// The immediate in network order, or the invalidated key.
     pub imm_data_or_rkey: u32,
     pub src_qp: u32,
     pub ip_version: u8,
@@ -82,6 +82,15 @@ impl<T> WorkCompletion<T> {
         }
     }
 
+    /// Whether the program gets it: an unsignalled send that holds nothing retires unseen.
+    #[inline]
+    pub(super) fn is_reported(&self) -> bool
+    where
+        T: Held,
+    {
+        self.signaled || !self.held.is_nothing()
+    }
+
     /// Adds what an RC receive CQE says.
     #[inline]
     pub(super) fn with_message(self, cqe: &Cqe) -> Self {
@@ -91,10 +100,12 @@ impl<T> WorkCompletion<T> {
         if cqe.flags & (cqe_flag::IMMEDIATE | cqe_flag::INVALIDATE) == 0 {
             plain
         } else if cqe.flags & cqe_flag::IMMEDIATE == 0 {
+            std::hint::cold_path();
             Self { wc_flags: WcFlags::WITH_INV, imm_data_or_rkey, ..plain }
         } else {
             let is_write = cqe.flags & cqe_flag::WRITE != 0;
             let opcode = if is_write { Opcode::ReceiveWrite } else { Opcode::Receive };
+            let imm_data_or_rkey = imm_data_or_rkey.to_be();
             Self { wc_flags: WcFlags::WITH_IMM, imm_data_or_rkey, opcode, ..plain }
         }
     }
@@ -103,15 +114,20 @@ impl<T> WorkCompletion<T> {
     #[inline]
     pub(super) fn with_datagram(self, cqe: &Cqe) -> Self {
         let cqe = cqe.recv_ud();
-        let has_immediate = cqe.flags & cqe_flag::IMMEDIATE != 0;
-        Self {
+        let plain = Self {
             byte_len: (cqe.length & DATAGRAM_LENGTH).into(),
-            wc_flags: if has_immediate { WcFlags::GRH | WcFlags::WITH_IMM } else { WcFlags::GRH },
-            imm_data_or_rkey: if has_immediate { cqe.imm_data } else { 0 },
+            wc_flags: WcFlags::GRH,
             src_qp: cqe.src_qp_high_srq_or_rq_wr_id >> 24 << 16 | u32::from(cqe.src_qp_low),
             ip_version: ((cqe.flags & cqe_flag::IP_VERSION) >> 4) as u8,
             ..self
+        };
+        if cqe.flags & cqe_flag::IMMEDIATE == 0 {
+            return plain;
         }
+        // A branch that the compiler keeps costs less than choosing each field.
+        std::hint::cold_path();
+        let wc_flags = WcFlags::GRH | WcFlags::WITH_IMM;
+        Self { wc_flags, imm_data_or_rkey: cqe.imm_data.to_be(), ..plain }
     }
 
     /// Adds what a receive CQE of any type and status says.
@@ -156,9 +172,9 @@ mod tests {
     fn a_message_tells_its_immediate_or_its_invalidated_key() {
         for (flags, wanted) in [
             (1, (Opcode::Receive, WcFlags::empty(), 0)),
-            (2, (Opcode::Receive, WcFlags::WITH_IMM, 0x1234_5678)),
+            (2, (Opcode::Receive, WcFlags::WITH_IMM, 0x7856_3412)),
             (4, (Opcode::Receive, WcFlags::WITH_INV, 0x1234_5678)),
-            (10, (Opcode::ReceiveWrite, WcFlags::WITH_IMM, 0x1234_5678)),
+            (10, (Opcode::ReceiveWrite, WcFlags::WITH_IMM, 0x7856_3412)),
         ] {
             let wc = decode(cqe_type::RECEIVE_RC, 0, flags);
             assert_eq!(((wc.opcode, wc.wc_flags, wc.imm_data_or_rkey), wc.byte_len), (wanted, !0));

@@ -140,9 +140,9 @@ impl<T: Held> SendQueue<T> {
     /// the position `last`. Returns the final one, and whether that was `last`.
     #[inline(always)]
     pub(super) fn retire(&mut self, last: u32) -> Option<(WorkCompletion<T>, bool)> {
-        let (shadow, qp_num) = (&mut self.requests.shadow, self.qp_num);
-        let request = shadow.retire(last, |record| record.flags & wqe_flag::SIGNAL != 0)?;
-        Some((WorkCompletion::of_send(request, qp_num), shadow.position() == last.wrapping_add(1)))
+        let is_signaled = |record: &SendRecord| record.flags & wqe_flag::SIGNAL != 0;
+        let (request, is_last) = self.requests.shadow.retire(last, is_signaled)?;
+        Some((WorkCompletion::of_send(request, self.qp_num), is_last))
     }
 
     /// Retires the oldest request, whatever became of it.
@@ -205,14 +205,22 @@ impl<T> Default for WorkQueues<T> {
 }
 
 impl<T> WorkQueues<T> {
-    #[inline(always)]
     pub fn sends(&mut self, handle: QpHandle) -> Option<&mut SendQueue<T>> {
         self.sends.get_mut(handle.send_index())?.as_mut().filter(|queue| queue.handle == handle)
     }
 
-    #[inline(always)]
     pub fn receives(&mut self, handle: QpHandle) -> Option<&mut RecvQueue<T>> {
         self.receives.get_mut(handle.recv_index())?.as_mut().filter(|queue| queue.handle == handle)
+    }
+
+    #[inline(always)]
+    pub fn running_sends(&mut self, handle: QpHandle) -> Option<&mut SendQueue<T>> {
+        running(&mut self.sends, handle.send_index(), handle)
+    }
+
+    #[inline(always)]
+    pub fn running_receives(&mut self, handle: QpHandle) -> Option<&mut RecvQueue<T>> {
+        running(&mut self.receives, handle.recv_index(), handle)
     }
 
     /// The QP with this handle, if either of its queues is here.
@@ -241,6 +249,24 @@ impl<T> WorkQueues<T> {
         }
         if self.receives(handle).is_some() {
             self.receives[handle.recv_index()] = None;
+        }
+    }
+}
+
+/// The queue with this handle, unless it has begun to fail.
+#[inline(always)]
+fn running<Q>(
+    table: &mut [Option<WorkQueue<Q>>],
+    index: usize,
+    handle: QpHandle,
+) -> Option<&mut WorkQueue<Q>> {
+    match table.get_mut(index) {
+        Some(Some(queue @ WorkQueue { state: State::Running, .. })) if queue.handle == handle => {
+            Some(queue)
+        }
+        _ => {
+            cold_path();
+            None
         }
     }
 }

@@ -10,6 +10,7 @@
 
 use std::hint::cold_path;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -93,6 +94,23 @@ pub struct Guard<'a, T> {
 /// The flag by which a lock is held. Dropping it unlocks.
 #[repr(transparent)]
 pub struct Flag<'a>(&'a AtomicBool);
+
+/// A place, inside a lock's value, for the flag of a holder that spans several calls.
+#[derive(Default)]
+pub struct KeptFlag<'a>(ManuallyDrop<Option<Flag<'a>>>);
+
+impl<'a> KeptFlag<'a> {
+    #[inline(always)]
+    pub fn keep(&mut self, flag: Flag<'a>) {
+        self.0 = ManuallyDrop::new(Some(flag));
+    }
+
+    /// Empties the place while the lock is still held, since the next holder will fill it.
+    #[inline(always)]
+    pub fn take(&mut self) -> Option<Flag<'a>> {
+        self.0.take()
+    }
+}
 
 impl<T> Lock<T> {
     /// The first user gets the bias at once.

@@ -6,8 +6,6 @@
 use std::hint::cold_path;
 use std::sync::Arc;
 
-use zerocopy::transmute;
-
 use super::barrier;
 use super::control::{QpControl, Stopped};
 use super::doorbell::Doorbell;
@@ -57,14 +55,15 @@ impl EntryRing {
         unsafe {
             let wqe = self.ring.byte_add((index * self.entry_bytes) as usize);
             let sges = wqe.add(HEADER_SLOTS as usize);
-            let mut count = list.write(sges, &self.limits)?.slots;
+            let mut count = list.write(sges, &self.limits)?.slots as u32;
             if count == 0 {
                 // The NIC needs one SGE, even if it is empty.
                 Sge::default().write(sges);
                 count = 1;
             }
-            let (wqe_type, wqe_size) = (wqe_type::RECEIVE, (HEADER_SLOTS + count) as u16);
-            wqe.write(transmute!(RecvWqe { wqe_type, wqe_size, tag, ..Default::default() }));
+            // The type and the size in one store. The reserved fields are still zero.
+            wqe.cast::<u32>().write(u32::from(wqe_type::RECEIVE) | (HEADER_SLOTS + count) << 16);
+            (*wqe.cast::<RecvWqe>()).tag = tag;
         }
         self.index = index + 1;
         if index + 1 == self.entries {
@@ -183,7 +182,6 @@ impl<T: Held> PostRecv<T> for RecvRing<T> {
         list: impl Payload,
         held: T,
     ) -> Result<(), (Fault, T)> {
-        let position = self.shadow.position();
         if !self.shadow.has_credit() {
             return Err((Fault::NoRoom, held));
         }
@@ -193,7 +191,7 @@ impl<T: Held> PostRecv<T> for RecvRing<T> {
             if let Err(fault) = self.ring.write(self.ring.index, list) {
                 return Err((fault, held));
             }
-            self.shadow.push(position, held);
+            self.shadow.push(held);
         }
         Ok(())
     }

@@ -138,6 +138,7 @@ impl<R: Copy, T: Held> Producer<R, T> {
     }
 
     /// The position up to which the consumer has been told.
+    #[inline]
     pub fn published(&self) -> u32 {
         self.view.shadow.posted.0.position.load(Relaxed)
     }
@@ -187,13 +188,14 @@ impl<R: Copy, T: Held> Producer<R, T> {
         self.view.entry(self.next).record.get()
     }
 
-    /// Enters the request at `position`, which is passed in so that it can stay in a register.
+    /// Enters the request whose record has been written.
     ///
     /// # Safety
-    /// There must be credit, and the position must be the [current one](Self::position).
+    /// There must be credit.
     #[inline(always)]
-    pub unsafe fn push(&mut self, position: u32, held: T) {
-        debug_assert!(position == self.next && position != self.stop);
+    pub unsafe fn push(&mut self, held: T) {
+        let position = self.next;
+        debug_assert!(position != self.stop);
         if !held.is_nothing() {
             // SAFETY: credit makes the entry ours. What it held has been taken, so nothing leaks.
             unsafe { self.view.entry(position).held.get().write(held) };
@@ -266,30 +268,46 @@ impl<R: Copy, T: Held> Consumer<R, T> {
     }
 
     /// Retires requests up to the first that is `wanted` or holds something, or else up to and with
-    /// the one at `last`, and returns the final one. It does nothing unless `last` is outstanding.
+    /// the one at `last`. Returns the final one, and whether that was `last`. It does nothing unless
+    /// `last` is outstanding.
     #[inline(always)]
-    pub fn retire(&mut self, last: u32, wanted: impl Fn(&R) -> bool) -> Option<(R, T)> {
+    pub fn retire(&mut self, last: u32, wanted: impl Fn(&R) -> bool) -> Option<((R, T), bool)> {
         let mut position = self.next;
+        if position == last {
+            return Some((self.pop()?, true));
+        }
         if !self.has(last) {
             return None;
         }
-        loop {
-            let entry = self.view.entry(position);
-            // SAFETY: the producer leaves an outstanding entry alone.
-            let (record, held) = unsafe { (&*entry.record.get(), &mut *entry.held.get()) };
-            if position == last || wanted(record) || !held.is_nothing() {
-                let request = (*record, std::mem::take(held));
-                self.next = position.wrapping_add(1);
-                self.view.shadow.retired.0.store(self.next, Release);
-                return Some(request);
+        // SAFETY: each position up to `last` is outstanding, so the producer leaves its entry alone.
+        unsafe {
+            while position != last {
+                let entry = self.view.entry(position);
+                if wanted(&*entry.record.get()) || !(*entry.held.get()).is_nothing() {
+                    return Some((self.take(position), false));
+                }
+                position = position.wrapping_add(1);
             }
-            position = position.wrapping_add(1);
+            Some((self.take(last), true))
         }
     }
 
     /// Retires the oldest request, if there is one.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<(R, T)> {
-        self.retire(self.next, |_| true)
+        let position = self.next;
+        // SAFETY: it is outstanding.
+        if self.has(position) { Some(unsafe { self.take(position) }) } else { None }
+    }
+
+    /// Retires every request up to and with the one at `position`, which must be outstanding.
+    #[inline(always)]
+    unsafe fn take(&mut self, position: u32) -> (R, T) {
+        let entry = self.view.entry(position);
+        // SAFETY: the producer leaves an outstanding entry alone.
+        let request = unsafe { (*entry.record.get(), std::mem::take(&mut *entry.held.get())) };
+        self.next = position.wrapping_add(1);
+        self.view.shadow.retired.0.store(self.next, Release);
+        request
     }
 }

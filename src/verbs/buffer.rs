@@ -383,7 +383,7 @@ pub(super) struct Chain<const RECEIVE: bool> {
 unsafe impl<const RECEIVE: bool> Payload for Chain<RECEIVE> {
     #[inline(always)]
     unsafe fn write(self, to: *mut Slot, limits: &PayloadLimits) -> Result<Written, Fault> {
-        let mut written = Written { slots: 0, length: 0, is_inline: false };
+        let mut written = Written { slots: 0, length: 0 };
         let add = |segment: &Segment, written: &mut Written| {
             if segment.pd != self.pd {
                 std::hint::cold_path();
@@ -392,7 +392,7 @@ unsafe impl<const RECEIVE: bool> Payload for Chain<RECEIVE> {
             let length = if RECEIVE { segment.capacity } else { segment.length };
             let sge = Sge { address: segment.start.addr() as u64, length, lkey: segment.lkey };
             // SAFETY: the slot is within the limit.
-            unsafe { sge.write(to.add(written.slots as usize)) };
+            unsafe { sge.write(to.add(written.slots)) };
             (written.slots, written.length) =
                 (written.slots + 1, written.length + u64::from(length));
             Ok(())
@@ -401,8 +401,8 @@ unsafe impl<const RECEIVE: bool> Payload for Chain<RECEIVE> {
         let mut segment = unsafe { &*self.first };
         add(segment, &mut written)?;
         while let Some(next) = &segment.next {
-            if written.slots == limits.sges {
-                limits.check_sges(written.slots as usize + next.segments().count())?;
+            if written.slots == limits.sges as usize {
+                limits.check_sges(written.slots + next.segments().count())?;
             }
             segment = &next.0;
             add(segment, &mut written)?;

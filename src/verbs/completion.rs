@@ -90,7 +90,7 @@ impl Completion {
     /// The immediate that came with a message.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        self.0.wc_flags.contains(WcFlags::WITH_IMM).then_some(self.0.imm_data_or_rkey)
+        self.0.wc_flags.contains(WcFlags::WITH_IMM).then_some(u32::from_be(self.0.imm_data_or_rkey))
     }
 
     /// The remote key that a message invalidated.

@@ -129,9 +129,11 @@ impl CompletionQueue {
         // SAFETY: the borrow is exclusive, and the guard ends before it.
         if let Some(mut poller) = self.cq.poller.lock_fast(unsafe { User::owner() }) {
             poller.poll_fast(
-                1,
                 #[inline(always)]
-                |wc| std::mem::forget(found.replace(Completion::new(wc))),
+                |wc| {
+                    std::mem::forget(found.replace(Completion::new(wc)));
+                    false
+                },
             );
         }
         if found.is_none() {

@@ -95,7 +95,7 @@ impl<K, D> std::fmt::Debug for Request<K, D> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Request")
             .field(&self.wr.wr_id)
-            .field(&opcode_of(self.wr.header.fields().wqe_type))
+            .field(&opcode_of(self.wr.header.wqe_type()))
             .finish()
     }
 }

@@ -11,7 +11,7 @@ use super::request::{Data, Request};
 use super::stage::Loan;
 use crate::abi::qp_state::QpState;
 use crate::error::{Refused, Result};
-use crate::queue::send::{Mark, SendRing};
+use crate::queue::send::SendRing;
 use crate::resource::qp_control::{Qp, move_to};
 use crate::wqe::payload::Sge;
 
@@ -94,7 +94,7 @@ impl<K> SendQueue<K> {
     /// Starts a batch of requests that share one doorbell.
     #[inline(always)]
     pub fn batch(&mut self) -> Batch<'_, K> {
-        Batch { start: self.ring.mark(), queue: self }
+        Batch { start: self.ring.position(), queue: self }
     }
 }
 
@@ -104,7 +104,7 @@ impl<K> SendQueue<K> {
 #[must_use = "a batch goes out only when it is committed"]
 pub struct Batch<'a, K> {
     queue: &'a mut SendQueue<K>,
-    start: Mark,
+    start: u32,
 }
 
 impl<K> Batch<'_, K> {
@@ -142,7 +142,7 @@ impl<K> Batch<'_, K> {
     /// Hands the requests to the adapter.
     #[inline(always)]
     pub fn commit(self) {
-        if let length @ 1.. = self.queue.ring.staged_since(&self.start) {
+        if let length @ 1.. = self.queue.ring.position().wrapping_sub(self.start) {
             self.queue.commit(length);
         }
         std::mem::forget(self);
@@ -150,14 +150,14 @@ impl<K> Batch<'_, K> {
 
     /// Takes the requests back, and returns their buffers in order. Frozen ones are dropped.
     pub fn abort(self) -> Vec<Buffer> {
-        let buffers = self.queue.ring.roll_back(&self.start).into_iter().flatten();
+        let buffers = self.queue.ring.roll_back(self.start).into_iter().flatten();
         buffers.filter(|buffer| !buffer.is_frozen()).collect()
     }
 }
 
 impl<K> Drop for Batch<'_, K> {
     fn drop(&mut self) {
-        self.queue.ring.roll_back(&self.start);
+        self.queue.ring.roll_back(self.start);
     }
 }
 

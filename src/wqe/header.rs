@@ -42,21 +42,22 @@ pub struct SendWr {
 pub struct Header(pub [u64; 4]);
 
 impl Header {
+    /// Word by word, or the compiler would carry each narrow field in a register of its own.
     #[inline]
-    fn of_send(wqe_type: u8, inv_key_or_imm_data: u32) -> Self {
-        Self(transmute!(SendWqe { wqe_type, inv_key_or_imm_data, ..Default::default() }))
+    fn new([a, b, c, d]: [u64; 4]) -> Self {
+        Self([a, b, c, d])
     }
 
     #[inline]
-    fn of_rdma(wqe_type: u8, remote: Remote, imm_data: u32) -> Self {
+    pub fn of_send(wqe_type: u8, inv_key_or_imm_data: u32) -> Self {
+        Self::new(transmute!(SendWqe { wqe_type, inv_key_or_imm_data, ..Default::default() }))
+    }
+
+    #[inline]
+    pub fn of_rdma(wqe_type: u8, remote: Remote, imm_data: u32) -> Self {
         let Remote { address: remote_va, rkey: remote_key } = remote;
-        Self(transmute!(RdmaWqe {
-            wqe_type,
-            imm_data,
-            remote_va,
-            remote_key,
-            ..Default::default()
-        }))
+        let wqe = RdmaWqe { wqe_type, imm_data, remote_va, remote_key, ..Default::default() };
+        Self::new(transmute!(wqe))
     }
 
     #[inline]
@@ -65,7 +66,7 @@ impl Header {
         let (flags, wqe_size) = (0, 0);
         let wqe =
             AtomicWqe { wqe_type, flags, wqe_size, remote_key, remote_va, swap_data, cmp_data };
-        Self(transmute!(wqe))
+        Self::new(transmute!(wqe))
     }
 
     #[inline]
@@ -112,7 +113,7 @@ impl Header {
     #[inline]
     pub fn addressed(self, ah_id: u32, qp_number: u32, q_key: u32) -> Self {
         let (dst_qp, avid) = (qp_number & MAX_24_BITS, ah_id & MAX_20_BITS);
-        Self(transmute!(SendWqe { q_key, dst_qp, avid, ..self.fields() }))
+        Self::new(transmute!(SendWqe { q_key, dst_qp, avid, ..self.fields() }))
     }
 
     /// Sets some of [`wqe_flag`].
@@ -127,6 +128,12 @@ impl Header {
     pub fn unsignaled(mut self) -> Self {
         self.0[0] &= !(u64::from(wqe_flag::SIGNAL) << 8);
         self
+    }
+
+    /// One of [`wqe_type`].
+    #[inline]
+    pub fn wqe_type(self) -> u8 {
+        self.0[0] as u8
     }
 
     /// Its fields as a send has them. Type, flags and size are the same in every header.

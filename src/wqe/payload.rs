@@ -95,15 +95,16 @@ impl PayloadLimits {
 /// The size of a payload that has been written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Written {
-    pub slots: u32,
+    pub slots: usize,
     /// The message's length in bytes.
     pub length: u64,
-    pub is_inline: bool,
 }
 
 /// # Safety
 /// `write` must stay within the limits, and return how many slots it has filled.
 pub unsafe trait Payload: Copy {
+    const IS_INLINE: bool = false;
+
     /// Checks the payload as it writes it. A refusal may leave anything in the slots.
     ///
     /// # Safety
@@ -123,7 +124,7 @@ unsafe impl Payload for SgList {
     #[inline(always)]
     unsafe fn write(self, to: *mut Slot, limits: &PayloadLimits) -> Result<Written, Fault> {
         limits.check_sges(self.count)?;
-        let mut written = Written { slots: self.count as u32, length: 0, is_inline: false };
+        let mut written = Written { slots: self.count, length: 0 };
         // Setting up a loop would cost more than the one or two entries that most lists have.
         macro_rules! copy {
             ($($index:literal)*) => {
@@ -133,9 +134,10 @@ unsafe impl Payload for SgList {
                 }
                 // SAFETY: the list has this entry, and the limits allow it.
                 unsafe {
-                    let sge = self.start.add($index).read();
-                    sge.write(to.add($index));
-                    written.length += u64::from(sge.length);
+                    // In this form, and with the length read again, it is one vector shuffle.
+                    let [low, high, length, lkey] = self.start.add($index).cast::<[u32; 4]>().read();
+                    to.add($index).cast::<[u32; 4]>().write([low, high, lkey, length]);
+                    written.length += u64::from((*self.start.add($index)).length);
                 })*
             };
         }
@@ -159,7 +161,7 @@ unsafe impl Payload for Sge {
     unsafe fn write(self, to: *mut Slot, _: &PayloadLimits) -> Result<Written, Fault> {
         // SAFETY: passed on to the caller.
         unsafe { Sge::write(self, to) };
-        Ok(Written { slots: 1, length: self.length.into(), is_inline: false })
+        Ok(Written { slots: 1, length: self.length.into() })
     }
 }
 
@@ -169,6 +171,8 @@ pub struct Inline<Pieces>(pub Pieces);
 
 // SAFETY: each piece is checked against the limit before it is copied.
 unsafe impl<P: IntoIterator<Item: Into<Piece>> + Copy> Payload for Inline<P> {
+    const IS_INLINE: bool = true;
+
     #[inline(always)]
     unsafe fn write(self, to: *mut Slot, limits: &PayloadLimits) -> Result<Written, Fault> {
         let mut length = 0;
@@ -183,9 +187,31 @@ unsafe impl<P: IntoIterator<Item: Into<Piece>> + Copy> Payload for Inline<P> {
             unsafe { copy_short(start, to.cast::<u8>().add(length), bytes) };
             length += bytes;
         }
-        let slots = length.next_multiple_of(SLOT_BYTES as usize) as u32 / SLOT_BYTES;
-        Ok(Written { slots, length: length as u64, is_inline: true })
+        let slots = length.next_multiple_of(SLOT_BYTES as usize) / SLOT_BYTES as usize;
+        Ok(Written { slots, length: length as u64 })
     }
+}
+
+// SAFETY: it is a list of pieces, once its count has been checked.
+unsafe impl Payload for Inline<SgList> {
+    const IS_INLINE: bool = true;
+
+    #[inline(always)]
+    unsafe fn write(self, to: *mut Slot, limits: &PayloadLimits) -> Result<Written, Fault> {
+        limits.check_sges(self.0.count)?;
+        // SAFETY: passed on to the caller.
+        unsafe { Inline(c_list(self.0.start, self.0.count)).write(to, limits) }
+    }
+}
+
+/// A list from C, where an empty one may be null.
+///
+/// # Safety
+/// There must be that many.
+#[inline(always)]
+pub unsafe fn c_list<'a, T>(start: *const T, count: usize) -> &'a [T] {
+    // SAFETY: passed on to the caller.
+    if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } }
 }
 
 /// A run of bytes to send inline, laid out as `ibv_data_buf` is.
@@ -262,7 +288,7 @@ mod tests {
         for count in 0..=MAX_SGES {
             let (written, slots) = write(&list[..count], 13);
             let length = count as u64 * u64::from(u32::MAX);
-            assert_eq!(written, Ok(Written { slots: count as u32, length, is_inline: false }));
+            assert_eq!(written, Ok(Written { slots: count, length }));
             assert!((0..).zip(&slots[..count]).all(|(it, slot)| *slot == [it, !0 << 32 | 7]));
             assert_eq!(slots[count], UNTOUCHED);
         }
@@ -273,7 +299,7 @@ mod tests {
     fn inline_pieces_are_joined_and_a_refusal_names_their_whole_length() {
         let pieces: [&[u8]; 4] = [b"hello", b"", b", wide world", b"!"];
         let (written, slots) = write(Inline(pieces), 2);
-        assert_eq!(written, Ok(Written { slots: 2, length: 18, is_inline: true }));
+        assert_eq!(written, Ok(Written { slots: 2, length: 18 }));
         assert_eq!(&slots.as_bytes()[..19], b"hello, wide world!\xff");
         let (refused, slots) = write(Inline(pieces), 1);
         assert!(matches!(refused, Err(Fault::Limit { value: 18, limit: 16, .. })));

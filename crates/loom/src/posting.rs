@@ -15,7 +15,7 @@ pub fn stage<T: Held>(producer: &mut Producer<u64, T>, wr_id: u64, held: T) -> b
         // SAFETY: there is credit.
         unsafe {
             producer.next_record().write(wr_id);
-            producer.push(producer.position(), held);
+            producer.push(held);
         }
     }
     has_room
@@ -69,7 +69,7 @@ fn retiring_several_requests_at_once_frees_them_all() {
         producer.publish();
         let reused = (2..4).take_while(|&id| stage(&mut producer, id, ())).count();
         let retired = poller.join().unwrap();
-        assert!(matches!((retired, reused), (None, 0) | (Some((1, ())), 0 | 2)));
+        assert!(matches!((retired, reused), (None, 0) | (Some(((1, ()), true)), 0 | 2)));
     });
 }
 

@@ -1,19 +1,19 @@
 //! The `ibv_wr_*` interface. A batch goes out whole or not at all.
 //!
-//! `wr_start` takes the send queue's lock, and `wr_complete` or `wr_abort` gives it back. A request
-//! is written to the ring as soon as it has its payload. A datagram's address may follow that.
+//! `wr_start` takes the send queue's lock, and `wr_complete` or `wr_abort` gives it back. Each call
+//! writes its part of a request to the ring. A datagram's address and payload come in either order.
 
 use bnxt_re::abi::hardware::wqe_type;
 use bnxt_re::abi::qp_state::QpType;
-use bnxt_re::queue::lock::User;
+use bnxt_re::queue::lock::{Guard, User};
 use bnxt_re::wqe::header::{Header, SendWr};
-use bnxt_re::wqe::payload::{Fault, Inline, Payload, Piece, SgList};
+use bnxt_re::wqe::payload::{Fault, Inline, Payload, Piece, SgList, c_list};
 use bnxt_re::{Error, Remote, Sge};
 use libc::c_int;
 
 use crate::c::*;
 use crate::objects::{Lacks, Qp, Sending};
-use crate::post::{LACKING, UNFIT_FOR_UD, ah_id, list};
+use crate::post::{LACKING, UNFIT_FOR_UD, ah_id};
 use crate::report::refuse;
 
 pub fn supported_operations(qp_type: QpType, atomics: bool) -> u32 {
@@ -63,21 +63,42 @@ impl Sending {
         self.fail(fault.into_error("post_send", 0));
     }
 
-    /// Starts a request. The one before it must be finished.
+    fn takes(&self, header: Header) -> bool {
+        !self.is_ud || header.wqe_type() <= wqe_type::SEND_IMMEDIATE
+    }
+
+    /// The request that the QP's public fields describe. It lacks everything else.
     #[inline(always)]
-    fn begin(&mut self, qp: &ibv_qp_ex, header: Header) {
-        if self.is_ud && header.fields().wqe_type > wqe_type::SEND_IMMEDIATE {
+    fn start_request(&mut self, qp: &ibv_qp_ex, header: Header) -> SendWr {
+        self.batch.lacks = if self.is_ud { Lacks::all() } else { Lacks::PAYLOAD };
+        SendWr { wr_id: qp.wr_id, header: header.with(self.flags.translate(qp.wr_flags)) }
+    }
+
+    /// Begins a request, if the one before it is finished and the ring's fast path takes it.
+    #[inline(always)]
+    fn begin_fast(&mut self, qp: &ibv_qp_ex, header: Header) -> bool {
+        let is_taken = self.batch.lacks.is_empty() && self.takes(header) && self.ring.has_room();
+        if is_taken {
+            let wr = self.start_request(qp, header);
+            // SAFETY: there is room.
+            unsafe { self.ring.begin(wr) };
+        }
+        is_taken
+    }
+
+    fn begin_slow(&mut self, qp: &ibv_qp_ex, header: Header) {
+        self.end_request();
+        if !self.takes(header) {
             return self.fail_for(&UNFIT_FOR_UD);
         }
-        let header = header.with(self.flags.translate(qp.wr_flags));
-        self.batch.wr = SendWr { wr_id: qp.wr_id, header };
-        self.batch.lacks = if self.is_ud { Lacks::all() } else { Lacks::PAYLOAD };
+        let wr = self.start_request(qp, header);
+        if let Err(error) = self.ring.begin_slow(wr) {
+            self.fail(error);
+        }
     }
 
     /// Ends a request that still lacks something. With no payload, it is an empty message.
-    #[cold]
-    #[inline(never)]
-    fn finish(&mut self) {
+    fn end_request(&mut self) {
         if self.batch.lacks.contains(Lacks::ADDRESS) {
             self.fail_for(&Fault::Invalid("a datagram needs ibv_wr_set_ud_addr"));
         } else if self.batch.lacks.contains(Lacks::PAYLOAD) {
@@ -86,16 +107,20 @@ impl Sending {
         }
     }
 
-    /// Stages the request being built, if the ring's fast path takes it.
+    /// Finishes the request being built, if the ring's fast path takes it.
     #[inline(always)]
     unsafe fn set_payload_fast(&mut self, payload: impl Payload) -> bool {
-        // SAFETY: the program answers for the memory in its request.
-        let is_staged = self.batch.lacks.contains(Lacks::PAYLOAD)
-            && unsafe { self.ring.stage_fast(self.batch.wr, payload, ()) }.is_ok();
-        if is_staged {
-            self.batch.lacks.remove(Lacks::PAYLOAD);
+        // SAFETY: a request that lacks its payload is begun. The program answers for the memory.
+        unsafe {
+            if self.batch.lacks.contains(Lacks::PAYLOAD)
+                && let Some(begun) = self.ring.resume()
+                && self.ring.finish(begun, payload, ()).is_ok()
+            {
+                self.batch.lacks.remove(Lacks::PAYLOAD);
+                return true;
+            }
         }
-        is_staged
+        false
     }
 
     unsafe fn set_payload_slow<P: Payload>(&mut self, payload: P) {
@@ -103,15 +128,15 @@ impl Sending {
             return self.fail_for(&Fault::Invalid("a payload needs an operation before it"));
         }
         self.batch.lacks.remove(Lacks::PAYLOAD);
-        // SAFETY: the program answers for the memory in its request.
-        if let Err(refused) = unsafe { self.ring.stage(self.batch.wr, payload, ()) } {
+        // SAFETY: a request that lacks its payload is begun. The program answers for the memory.
+        if let Err(refused) = unsafe { self.ring.finish_slow(payload, ()) } {
             self.fail(refused);
         }
     }
 
     /// Leaves no trace of the batch, and returns its error.
     fn roll_back(&mut self) -> c_int {
-        self.ring.roll_back(&self.batch.start);
+        self.ring.roll_back(self.ring.committed());
         self.batch.lacks = Lacks::empty();
         std::mem::take(&mut self.batch.error)
     }
@@ -127,19 +152,28 @@ unsafe fn sending<'a>(qp: *mut ibv_qp_ex) -> &'a mut Sending {
 unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
     // SAFETY: the QP is live, and then locked.
     unsafe {
+        match Qp::state(qp.cast()).sending.lock_fast(User::this_thread()).map(Guard::into_flag) {
+            Some(flag) => sending(qp).batch.lock.keep(flag),
+            None => start_slow(qp),
+        }
+    }
+}
+
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn start_slow(qp: *mut ibv_qp_ex) {
+    // SAFETY: the QP is live, and then locked.
+    unsafe {
         let flag = Qp::state(qp.cast()).sending.lock(User::this_thread()).into_flag();
-        let Sending { ring, batch, .. } = sending(qp);
-        (&raw mut batch.lock).write(Some(flag));
-        batch.start = ring.mark();
+        sending(qp).batch.lock.keep(flag);
     }
 }
 
 unsafe extern "C" fn wr_complete(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the QP is live, and in a batch.
     let Sending { ring, batch, .. } = unsafe { sending(qp) };
-    let is_whole = batch.lacks.is_empty() && batch.error == 0;
-    if is_whole && ring.staged_since(&batch.start) > 0 && ring.commit_fast() {
-        batch.lock = None;
+    if batch.lacks.is_empty() && batch.error == 0 && ring.has_staged() && ring.commit_fast() {
+        batch.lock.take();
         return 0;
     }
     // SAFETY: it still is.
@@ -152,11 +186,11 @@ unsafe extern "C" fn complete_slow(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the QP is live, and in a batch.
     let sending = unsafe { sending(qp) };
     let _lock = sending.batch.lock.take();
-    sending.finish();
+    sending.end_request();
     if sending.batch.error != 0 {
         return sending.roll_back();
     }
-    if sending.ring.staged_since(&sending.batch.start) > 0 {
+    if sending.ring.has_staged() {
         sending.ring.commit();
     }
     0
@@ -177,16 +211,12 @@ macro_rules! operations {
             #[inline(never)]
             unsafe extern "C" fn slow(qp: *mut ibv_qp_ex, $($argument: $type),*) {
                 // SAFETY: the QP is live, and in a batch.
-                unsafe {
-                    sending(qp).finish();
-                    sending(qp).begin(&*qp, $header);
-                }
+                unsafe { sending(qp).begin_slow(&*qp, $header) }
             }
             // SAFETY: the QP is live, and in a batch.
             unsafe {
-                match sending(qp).batch.lacks.is_empty() {
-                    true => sending(qp).begin(&*qp, $header),
-                    false => slow(qp, $($argument),*),
+                if !sending(qp).begin_fast(&*qp, $header) {
+                    slow(qp, $($argument),*);
                 }
             }
         }
@@ -230,7 +260,7 @@ payloads! {
     wr_set_sge(lkey: u32, address: u64, length: u32) => Sge { address, length, lkey };
     wr_set_sge_list(count: usize, start: *const Sge) => SgList { start, count };
     wr_set_inline_data(start: *const u8, bytes: usize) => Inline([Piece { start, bytes }]);
-    wr_set_inline_data_list(count: usize, pieces: *const Piece) => Inline(list(pieces, count));
+    wr_set_inline_data_list(count: usize, pieces: *const Piece) => Inline(c_list(pieces, count));
 }
 
 unsafe extern "C" fn wr_set_ud_addr(
@@ -252,7 +282,8 @@ unsafe extern "C" fn wr_set_ud_addr(
             batch.lacks.remove(Lacks::ADDRESS);
             match batch.lacks.is_empty() {
                 true => ring.amend_last(address),
-                false => batch.wr.header = address(batch.wr.header),
+                // SAFETY: a request that lacks its payload is begun.
+                false => unsafe { ring.amend_begun(address) },
             }
         }
     }

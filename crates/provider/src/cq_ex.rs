@@ -77,7 +77,7 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: Option<&ibv_poll_cq_at
             return libc::ENOENT;
         }
         let flag = state.iteration.lock(User::this_thread()).into_flag();
-        (&raw mut state.iteration.assume_locked().lock).write(Some(flag));
+        state.iteration.assume_locked().lock.keep(flag);
         let outcome = next_poll(cq);
         if outcome != 0 {
             end_poll(cq);
@@ -107,5 +107,5 @@ unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
 
 unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
     // SAFETY: `start_poll` has kept the lock.
-    unsafe { Cq::state(cq).iteration.assume_locked() }.lock = None;
+    unsafe { Cq::state(cq).iteration.assume_locked() }.lock.take();
 }

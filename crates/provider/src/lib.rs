@@ -37,6 +37,7 @@ mod qp_attr;
 mod query;
 mod report;
 mod srq;
+mod translate;
 mod warnings;
 
 use bnxt_re_ibverbs as c;

@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use bnxt_re::abi::hardware::wqe_flag;
 use bnxt_re::cq::work_queue::SharedRing;
 use bnxt_re::kernel::object::Object;
-use bnxt_re::queue::lock::{Flag, Lock};
+use bnxt_re::queue::lock::{KeptFlag, Lock};
 use bnxt_re::queue::memory::Allocator;
 use bnxt_re::queue::recv::RecvRing;
-use bnxt_re::queue::send::{Mark, SendRing};
+use bnxt_re::queue::send::SendRing;
 use bnxt_re::resource::{cq, qp_control, srq};
-use bnxt_re::wqe::header::{Header, SendWr};
 use bnxt_re::{Error, Result};
 use libc::c_int;
 
@@ -18,6 +16,7 @@ use crate::c::private::verbs_mr;
 use crate::c::*;
 use crate::context::Wrapper;
 use crate::libibverbs::QP_TAIL_WORDS;
+use crate::translate::{FlagTable, OpcodeTable};
 
 /// A thread domain's state only counts its users.
 pub type Td = Wrapper<ibv_td, Arc<()>>;
@@ -100,7 +99,7 @@ pub struct CqState {
 #[derive(Default)]
 pub struct Iteration {
     pub current: ibv_wc,
-    pub lock: Option<Flag<'static>>,
+    pub lock: KeptFlag<'static>,
 }
 
 pub struct SrqState {
@@ -128,53 +127,24 @@ pub struct QpState {
 #[repr(C)]
 pub struct Sending {
     pub is_ud: bool,
+    pub opcodes: OpcodeTable,
     pub flags: FlagTable,
     pub ring: SendRing<()>,
     pub batch: Batch,
 }
 
-/// The WQE flags for each combination of verbs' fence, signal and solicit flags.
-pub struct FlagTable([u8; 8]);
-
-impl FlagTable {
-    /// A datagram has nothing to wait for, and its WQE must not have a fence.
-    pub fn new(signal_all: bool, is_ud: bool) -> Self {
-        Self(std::array::from_fn(|send_flags| {
-            let given = send_flags as u32 | if signal_all { IBV_SEND_SIGNALED } else { 0 };
-            let flag = |theirs, ours| if given & theirs != 0 { ours } else { 0 };
-            flag(IBV_SEND_FENCE, if is_ud { 0 } else { wqe_flag::FENCE })
-                | flag(IBV_SEND_SIGNALED, wqe_flag::SIGNAL)
-                | flag(IBV_SEND_SOLICITED, wqe_flag::SOLICITED)
-        }))
-    }
-
-    #[inline(always)]
-    pub fn translate(&self, send_flags: u32) -> u8 {
-        self.0[send_flags as usize % self.0.len()]
-    }
-}
-
 /// Where the `ibv_wr_*` calls stand.
+#[derive(Default)]
 pub struct Batch {
-    pub start: Mark,
     /// The first failure. The batch is then rolled back at its end.
     pub error: c_int,
     pub lacks: Lacks,
-    /// The request being built.
-    pub wr: SendWr,
-    pub lock: Option<Flag<'static>>,
-}
-
-impl Batch {
-    pub fn new(start: Mark) -> Self {
-        let wr = SendWr { wr_id: 0, header: Header::send() };
-        Self { start, error: 0, lacks: Lacks::empty(), wr, lock: None }
-    }
+    pub lock: KeptFlag<'static>,
 }
 
 bitflags::bitflags! {
     /// What the request being built has not been given yet.
-    #[derive(Clone, Copy)]
+    #[derive(Clone, Copy, Default)]
     pub struct Lacks: u8 {
         const PAYLOAD = 1;
         const ADDRESS = 2;

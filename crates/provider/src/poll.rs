@@ -1,7 +1,7 @@
 //! Polling into the program's array of work completions.
 
 use bnxt_re::Status;
-use bnxt_re::cq::completion::{WcFlags, WorkCompletion};
+use bnxt_re::cq::completion::WorkCompletion;
 use bnxt_re::cq::poller::Poller;
 use bnxt_re::queue::lock::User;
 use bnxt_re::resource::cq;
@@ -15,7 +15,7 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq_ex, room: c_int, wc: *mut ibv_w
     // SAFETY: the CQ is live, and the program has lent its array.
     unsafe {
         let cq = &*Cq::state(cq).cq;
-        if cq.shared.is_idle() || room <= 0 { 0 } else { poll(cq, room, wc) }
+        if room <= 0 || cq.shared.is_idle() { 0 } else { poll(cq, room, wc) }
     }
 }
 
@@ -37,20 +37,22 @@ pub unsafe fn poll_fast(cq: &cq::Cq<()>, room: c_int, wc: *mut ibv_wc) -> c_int 
     unsafe { fill(&mut poller, room, wc) }
 }
 
+/// There must be room for one entry at least.
 #[inline(always)]
-unsafe fn fill(poller: &mut Poller<()>, room: c_int, mut wc: *mut ibv_wc) -> c_int {
-    let count = poller.poll_fast(
-        room.cast_unsigned() as usize,
-        #[inline(always)]
-        |completion| {
-            // SAFETY: the array has that much room.
-            unsafe {
-                deliver(wc, &completion);
-                wc = wc.add(1);
-            }
-        },
-    );
-    count as c_int
+unsafe fn fill(poller: &mut Poller<()>, room: c_int, first: *mut ibv_wc) -> c_int {
+    // SAFETY: the array has that much room.
+    unsafe {
+        let (mut next, end) = (first, first.add(room.cast_unsigned() as usize));
+        poller.poll_fast(
+            #[inline(always)]
+            |completion| {
+                deliver(next, &completion);
+                next = next.add(1);
+                next != end
+            },
+        );
+        if next == end { room } else { next.offset_from_unsigned(first) as c_int }
+    }
 }
 
 /// Goes on with a poll that has filled `count` entries. Returns how many, or else a negative errno.
@@ -83,7 +85,9 @@ pub unsafe extern "C" fn poll_slow(
         unsafe {
             deliver(wc.add(count as usize), &completion);
             count += 1;
-            count += fill(&mut poller, room - count, wc.add(count as usize));
+            if count < room {
+                count += fill(&mut poller, room - count, wc.add(count as usize));
+            }
         }
     }
     count
@@ -93,17 +97,13 @@ pub unsafe extern "C" fn poll_slow(
 #[inline(always)]
 unsafe fn deliver(to: *mut ibv_wc, wc: &WorkCompletion<()>) {
     let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
-    let imm_data = match wc.wc_flags.contains(WcFlags::WITH_IMM) {
-        true => wc.imm_data_or_rkey.to_be(),
-        false => wc.imm_data_or_rkey,
-    };
     // RoCE has no service level to report here, and UCX reads the IP version from it.
     let (pkey_index_and_slid, sl) = (0, wc.ip_version.into());
     let words = [
         wc.wr_id,
         pair(wc.status as u32, wc.opcode as u32),
         pair(wc.vendor_err.into(), wc.byte_len),
-        pair(imm_data, wc.qp_num),
+        pair(wc.imm_data_or_rkey, wc.qp_num),
         pair(wc.src_qp, wc.wc_flags.bits().into()),
         pair(pkey_index_and_slid, sl),
     ];
@@ -115,6 +115,7 @@ unsafe fn deliver(to: *mut ibv_wc, wc: &WorkCompletion<()>) {
 #[cfg(test)]
 mod tests {
     use bnxt_re::Opcode;
+    use bnxt_re::cq::completion::WcFlags;
 
     use super::*;
 

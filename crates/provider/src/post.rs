@@ -2,11 +2,11 @@
 
 use std::hint::cold_path;
 
-use bnxt_re::abi::hardware::Slot;
+use bnxt_re::abi::hardware::wqe_type::*;
 use bnxt_re::queue::lock::{Flag, Lock, User};
 use bnxt_re::queue::recv::PostRecv;
 use bnxt_re::wqe::header::{Header, SendWr};
-use bnxt_re::wqe::payload::{Fault, Inline, Payload, PayloadLimits, SgList, Written};
+use bnxt_re::wqe::payload::{Fault, Inline, SgList};
 use bnxt_re::{Remote, Result};
 use libc::c_int;
 
@@ -163,9 +163,17 @@ unsafe fn scatter_list(wr: *const ibv_recv_wr) -> SgList {
 impl Queue<ibv_send_wr> for Sending {
     #[inline(always)]
     unsafe fn stage_fast(&mut self, wr: *const ibv_send_wr) -> bool {
-        // SAFETY: the request is whole.
+        if !self.ring.has_room() {
+            return false;
+        }
+        // SAFETY: the request is whole, and there is room for it.
         unsafe {
-            self.decode(wr).is_ok_and(|it| self.ring.stage_fast(it, SendPayload(wr), ()).is_ok())
+            let Ok(decoded) = self.decode(wr) else { return false };
+            let begun = self.ring.begin(decoded);
+            match gather_list(wr) {
+                (list, false) => self.ring.finish(begun, list, ()).is_ok(),
+                (list, true) => self.ring.finish(begun, Inline(list), ()).is_ok(),
+            }
         }
     }
 
@@ -173,7 +181,10 @@ impl Queue<ibv_send_wr> for Sending {
         // SAFETY: the request is whole.
         unsafe {
             let decoded = self.decode(wr).map_err(|fault| fault.into_error("post_send", 0))?;
-            Ok(self.ring.stage(decoded, SendPayload(wr), ())?)
+            match gather_list(wr) {
+                (list, false) => Ok(self.ring.stage(decoded, list, ())?),
+                (list, true) => Ok(self.ring.stage(decoded, Inline(list), ())?),
+            }
         }
     }
 
@@ -197,33 +208,34 @@ impl Sending {
             let long = |offset| union.byte_add(offset).cast::<u64>().read();
             let short = |offset| union.byte_add(offset).cast::<u32>().read();
             let remote = |rkey| Remote { address: long(wr::REMOTE_ADDR), rkey: short(rkey) };
-            let (rdma, atomic) = (|| remote(wr::RDMA_RKEY), || remote(wr::ATOMIC_RKEY));
-            let immediate = || u32::from_be((*wr).imm_data);
-            let header = if self.is_ud {
-                let send = match (*wr).opcode {
-                    IBV_WR_SEND => Header::send(),
-                    IBV_WR_SEND_WITH_IMM => Header::send_with_immediate(immediate()),
-                    _ => return Err(UNFIT_FOR_UD),
-                };
-                let ah_id = ah_id(union.byte_add(wr::AH).cast::<*mut ibv_ah>().read())?;
-                send.addressed(ah_id, short(wr::REMOTE_QPN), short(wr::REMOTE_QKEY))
-            } else {
-                match (*wr).opcode {
-                    IBV_WR_SEND => Header::send(),
-                    IBV_WR_SEND_WITH_IMM => Header::send_with_immediate(immediate()),
-                    IBV_WR_SEND_WITH_INV => Header::send_with_invalidate((*wr).imm_data),
-                    IBV_WR_RDMA_WRITE => Header::write(rdma()),
-                    IBV_WR_RDMA_WRITE_WITH_IMM => Header::write_with_immediate(rdma(), immediate()),
-                    IBV_WR_RDMA_READ => Header::read(rdma()),
-                    IBV_WR_ATOMIC_CMP_AND_SWP => {
-                        Header::compare_swap(atomic(), long(wr::COMPARE_ADD), long(wr::SWAP))
-                    }
-                    IBV_WR_ATOMIC_FETCH_AND_ADD => {
-                        Header::fetch_add(atomic(), long(wr::COMPARE_ADD))
-                    }
-                    IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_TSO => return Err(LACKING),
-                    _ => return Err(Fault::Invalid("the opcode is not one of this adapter's")),
+            let wqe_type = self.opcodes.translate((*wr).opcode);
+            let immediate =
+                || if wqe_type & WITH_IMMEDIATE != 0 { u32::from_be((*wr).imm_data) } else { 0 };
+            // Tests of bits, since a `match` would become an indirect jump.
+            let header = if wqe_type & RDMA != 0 {
+                Header::of_rdma(wqe_type, remote(wr::RDMA_RKEY), immediate())
+            } else if wqe_type & !WITH_IMMEDIATE == SEND {
+                let mut send = Header::of_send(wqe_type, immediate());
+                if self.is_ud {
+                    let ah_id = ah_id(union.byte_add(wr::AH).cast::<*mut ibv_ah>().read())?;
+                    send = send.addressed(ah_id, short(wr::REMOTE_QPN), short(wr::REMOTE_QKEY));
                 }
+                send
+            } else if wqe_type & ATOMIC != 0 {
+                let (word, operand) = (remote(wr::ATOMIC_RKEY), long(wr::COMPARE_ADD));
+                match wqe_type == FETCH_ADD {
+                    true => Header::fetch_add(word, operand),
+                    false => Header::compare_swap(word, operand, long(wr::SWAP)),
+                }
+            } else if wqe_type == SEND_INVALIDATE {
+                Header::send_with_invalidate((*wr).imm_data)
+            } else {
+                cold_path();
+                return Err(match (*wr).opcode {
+                    _ if self.is_ud => UNFIT_FOR_UD,
+                    IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_TSO => LACKING,
+                    _ => Fault::Invalid("the opcode is not one of this adapter's"),
+                });
             };
             let flags = self.flags.translate((*wr).send_flags);
             Ok(SendWr { wr_id: (*wr).wr_id, header: header.with(flags) })
@@ -242,29 +254,12 @@ pub unsafe fn ah_id(ah: *mut ibv_ah) -> Result<u32, Fault> {
     Ok(unsafe { Ah::state(ah) }.id)
 }
 
-/// The `sg_list` of a send, which its flags may make inline.
-#[derive(Clone, Copy)]
-struct SendPayload(*const ibv_send_wr);
-
-// SAFETY: it is one of two other payloads.
-unsafe impl Payload for SendPayload {
-    #[inline(always)]
-    unsafe fn write(self, to: *mut Slot, limits: &PayloadLimits) -> Result<Written, Fault> {
-        // SAFETY: the request is whole.
-        unsafe {
-            let (start, count) = ((*self.0).sg_list, (*self.0).num_sge as usize);
-            if (*self.0).send_flags & IBV_SEND_INLINE == 0 {
-                return SgList { start, count }.write(to, limits);
-            }
-            limits.check_sges(count)?;
-            Inline(list(start, count)).write(to, limits)
-        }
-    }
-}
-
-/// A list from C, where an empty one may be null.
+/// The `sg_list` of a send, and whether its data goes inline.
 #[inline(always)]
-pub unsafe fn list<'a, T>(start: *const T, count: usize) -> &'a [T] {
-    // SAFETY: the caller has that many.
-    if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } }
+unsafe fn gather_list(wr: *const ibv_send_wr) -> (SgList, bool) {
+    // SAFETY: the request is whole.
+    unsafe {
+        let list = SgList { start: (*wr).sg_list, count: (*wr).num_sge as usize };
+        (list, (*wr).send_flags & IBV_SEND_INLINE != 0)
+    }
 }

@@ -10,8 +10,9 @@ use crate::builder;
 use crate::c::private::VERBS_QP_EX;
 use crate::c::*;
 use crate::context::{Context, await_acknowledgements, user_handle};
-use crate::objects::{Batch, Cq, FlagTable, Pd, Qp, QpState, Sending, Srq, verbs_qp};
+use crate::objects::{Batch, Cq, Pd, Qp, QpState, Sending, Srq, verbs_qp};
 use crate::report::{only_known, pointer, status};
+use crate::translate::{FlagTable, OpcodeTable};
 
 const VERB: &str = "create_qp";
 
@@ -84,8 +85,9 @@ unsafe fn create(
         public.tail[owner.library.qp_mask_word] = VERBS_QP_EX;
     }
     let sending = Sending {
-        batch: Batch::new(send.mark()),
+        batch: Batch::default(),
         ring: send,
+        opcodes: OpcodeTable::new(qp_type == QpType::Ud),
         flags: FlagTable::new(signal_all, qp_type == QpType::Ud),
         is_ud: qp_type == QpType::Ud,
     };

@@ -7,14 +7,15 @@ mod resize;
 mod slow;
 
 use std::collections::BTreeSet;
+use std::hint::cold_path;
 use std::sync::Arc;
 
 use super::backlog::Backlog;
 use super::commands::{Commands, flag};
 use super::completion::WorkCompletion;
 use super::memory::CqMemory;
-use super::ring::CqRing;
-use super::work_queue::{QpHandle, State, WorkQueues};
+use super::ring::{CqRing, Cursor};
+use super::work_queue::{QpHandle, WorkQueues};
 use crate::abi::hardware::{Cqe, DoorbellType, cqe_type};
 use crate::kernel::pages::TogglePage;
 use crate::queue::shadow::Held;
@@ -71,59 +72,58 @@ impl<T: Held> Poller<T> {
         self.shared.commands.set(flag::ARMED, true);
     }
 
-    /// Gives `deliver` up to `room` completions from good CQEs, and returns how many. If that is
-    /// fewer and the CQ is not [idle](Shared::is_idle), [`poll_slow`](Self::poll_slow) has more.
+    /// Gives `deliver` completions from good CQEs, for as long as it says that it has room for more.
+    /// If it still has room and the CQ is not [idle](Shared::is_idle), [`poll_slow`](Self::poll_slow)
+    /// has more.
     #[inline(always)]
-    pub fn poll_fast(&mut self, room: usize, mut deliver: impl FnMut(WorkCompletion<T>)) -> usize {
+    pub fn poll_fast(&mut self, mut deliver: impl FnMut(WorkCompletion<T>) -> bool) {
         if self.shared.commands.has(flag::COMMANDS | flag::BACKLOG) {
-            return 0;
+            cold_path();
+            return;
         }
-        let (mut cursor, mut left) = (self.ring.cursor(), room);
-        while left > 0
-            && let Some(cqe) = cursor.peek()
-            && let Some(is_spent) = self.queues.complete(&cqe, &mut deliver, &mut left)
-        {
-            if is_spent {
-                cursor.advance();
-            }
-        }
-        room - left
+        let mut cursor = self.ring.cursor();
+        while let Some(cqe) = cursor.peek()
+            && self.queues.complete(&cqe, &mut cursor, &mut deliver) == Some(true)
+        {}
     }
 }
 
 impl<T: Held> WorkQueues<T> {
-    /// Delivers the next completion of a good CQE, and counts it off `left`. Returns whether the CQE
-    /// is spent, since one may stand for several sends. `None` leaves it to the slow path.
+    /// Delivers the next completion of a good CQE, and steps over the CQE if that is its last, since
+    /// one may stand for several sends. Returns whether there is room for more. `None` leaves the CQE
+    /// to the slow path.
     ///
     /// Each type of CQE gets its own copy of `deliver`, in which most fields are constants.
     #[inline(always)]
     fn complete(
         &mut self,
         cqe: &Cqe,
-        deliver: &mut impl FnMut(WorkCompletion<T>),
-        left: &mut usize,
+        cursor: &mut Cursor<'_>,
+        deliver: &mut impl FnMut(WorkCompletion<T>) -> bool,
     ) -> Option<bool> {
         if cqe.is_good(cqe_type::SEND) {
-            let cqe = cqe.send();
-            let queue =
-                self.sends(QpHandle(cqe.qp_handle)).filter(|it| it.state == State::Running)?;
-            let (completion, is_last) = queue.retire(queue.last_in_lap(cqe.sq_cons_idx))?;
-            if completion.signaled || !completion.held.is_nothing() {
-                deliver(completion);
-                *left -= 1;
+            let queue = self.running_sends(QpHandle(cqe.send().qp_handle))?;
+            let (completion, is_last) = queue.retire(queue.last_in_lap(cqe.send().sq_cons_idx))?;
+            if is_last {
+                cursor.advance();
+            } else {
+                // A conditional move would make the next CQE's address wait for this one's request.
+                cold_path();
             }
-            return Some(is_last);
+            return Some(!completion.is_reported() || deliver(completion));
         }
-        let handle = QpHandle(cqe.recv_rc().qp_handle);
-        let queue = self.receives(handle).filter(|it| it.state == State::Running)?;
+        let queue = self.running_receives(QpHandle(cqe.recv_rc().qp_handle))?;
         if cqe.is_good(cqe_type::RECEIVE_RC) {
-            deliver(queue.retire(cqe, false)?.with_message(cqe));
+            let completion = queue.retire(cqe, false)?;
+            cursor.advance();
+            Some(deliver(completion.with_message(cqe)))
         } else if cqe.is_good(cqe_type::RECEIVE_UD) {
-            deliver(queue.retire(cqe, false)?.with_datagram(cqe));
+            let completion = queue.retire(cqe, false)?;
+            cursor.advance();
+            Some(deliver(completion.with_datagram(cqe)))
         } else {
-            return None;
+            cold_path();
+            None
         }
-        *left -= 1;
-        Some(true)
     }
 }

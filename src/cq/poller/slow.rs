@@ -26,7 +26,7 @@ impl<T: Held> Decoded<T> {
     /// The next of the good sends through the position `last`. `ends_cqe` if no more follow those.
     fn sends(queue: &mut SendQueue<T>, last: u32, ends_cqe: bool) -> Self {
         let Some((completion, is_last)) = queue.retire(last) else { return Self::last(None) };
-        let is_reported = completion.signaled || !completion.held.is_nothing();
+        let is_reported = completion.is_reported();
         Self { completion: is_reported.then_some(completion), is_spent: is_last && ends_cqe }
     }
 }

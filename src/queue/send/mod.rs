@@ -1,12 +1,14 @@
 //! The poster's end of a send queue: a ring of 16-byte slots, and its shadow.
 //!
-//! A post stages one request or more, and then commits them. This file is the fast path, which
-//! takes every opcode and payload, and calls nothing.
+//! A post stages one request or more, and then commits them. To stage one is to begin it with its
+//! header and finish it with its payload. This file is the fast path, which takes every opcode and
+//! payload, and calls nothing.
 #![expect(unsafe_code, reason = "writes into rings")]
 
 mod slow;
 
 use std::hint::cold_path;
+use std::mem::offset_of;
 use std::sync::Arc;
 
 use super::control::QpControl;
@@ -38,12 +40,12 @@ struct Cursor {
     key_and_epoch: u64,
 }
 
-/// A place to roll back to.
+/// A request that has its header, and needs its payload.
 #[derive(Clone, Copy)]
-pub struct Mark {
-    cursor: Cursor,
-    position: u32,
-    was_open: bool,
+pub struct Begun {
+    wqe: *mut SendWqe,
+    record: *mut SendRecord,
+    wqe_type: u8,
 }
 
 /// What a send ring is made from.
@@ -149,93 +151,126 @@ impl<T: Held> SendRing<T> {
         payload: impl Payload,
         held: T,
     ) -> Result<(), Refused<T>> {
-        // SAFETY: passed on to the caller.
-        match unsafe { self.stage_fast(wr, payload, held) } {
-            Ok(()) => Ok(()),
-            Err((Fault::NoRoom, held)) => {
+        // SAFETY: there is room, or else the slow path sees to it.
+        unsafe {
+            if !self.has_room() {
                 // Word by word, so that the request is put in memory only here.
                 let [a, b, c, d] = wr.header.0;
-                // SAFETY: passed on to the caller.
-                unsafe { self.stage_slow(wr.wr_id, a, b, c, d, payload, held) }
+                return self.stage_slow(wr.wr_id, a, b, c, d, payload, held);
             }
-            Err((fault, held)) => Err(Refused::new(fault.into_error(VERB, 0), held)),
+            let begun = self.begin(wr);
+            self.finish(begun, payload, held).map_err(refusal)
         }
     }
 
-    /// Stages a request unless the queue is full, not yet open, or at the ring's end.
-    ///
-    /// # Safety
-    /// As for [`stage`](Self::stage).
+    /// Whether the fast path may begin a request: the queue is open, not full, and not at its end.
     #[inline(always)]
-    pub unsafe fn stage_fast(
-        &mut self,
-        wr: SendWr,
-        payload: impl Payload,
-        held: T,
-    ) -> Result<(), (Fault, T)> {
-        if self.cursor.index >= self.wraps_from || !self.shadow.has_credit() {
+    pub fn has_room(&mut self) -> bool {
+        !self.may_wrap() && self.shadow.has_credit()
+    }
+
+    #[inline(always)]
+    fn may_wrap(&self) -> bool {
+        let may_wrap = self.cursor.index >= self.wraps_from;
+        if may_wrap {
             cold_path();
-            return Err((Fault::NoRoom, held));
         }
-        // SAFETY: there is credit, and the ring holds the shadow's depth of the largest WQEs.
-        unsafe {
-            let wqe = self.ring.byte_add((self.cursor.index * self.index_bytes) as usize);
-            self.write(wqe.cast(), wr, payload, held)
-        }
+        may_wrap
     }
 
-    /// Writes the WQE, its shadow entry and its PSNs, and moves the cursor on. After a refusal,
-    /// what it has written lies beyond the cursor.
+    #[inline(always)]
+    fn next_wqe(&self) -> *mut SendWqe {
+        self.ring.wrapping_byte_add((self.cursor.index * self.index_bytes) as usize).cast()
+    }
+
+    /// Writes a request's header and its `wr_id`. It counts only once it is finished.
     ///
     /// # Safety
-    /// There must be credit, and `wqe` must have room for the largest WQE.
+    /// The queue must [have room](Self::has_room).
     #[inline(always)]
-    unsafe fn write(
-        &mut self,
-        wqe: *mut SendWqe,
-        SendWr { wr_id, header }: SendWr,
-        payload: impl Payload,
-        held: T,
-    ) -> Result<(), (Fault, T)> {
-        let SendWqe { wqe_type, flags, .. } = header.fields();
-        let (position, record) = (self.shadow.position(), self.shadow.next_record());
-        let Cursor { index, psn, .. } = self.cursor;
+    pub unsafe fn begin(&mut self, wr: SendWr) -> Begun {
+        // SAFETY: there is credit, and the ring holds the shadow's depth of the largest WQEs.
+        unsafe { self.begin_at(self.next_wqe(), wr) }
+    }
+
+    /// # Safety
+    /// There must be credit, and `wqe` must be writable.
+    #[inline(always)]
+    unsafe fn begin_at(&mut self, wqe: *mut SendWqe, SendWr { wr_id, header }: SendWr) -> Begun {
+        let (wqe_type, start) = (header.wqe_type(), self.cursor.index as u16);
         // SAFETY: passed on to the caller.
         unsafe {
             // Volatile, since a vector copy would stall on a header that was just stored in words.
             (0..4).for_each(|word| wqe.cast::<u64>().add(word).write_volatile(header.0[word]));
-            ((*record).wr_id, (*record).start) = (wr_id, index as u16);
-            ((*record).wqe_type, (*record).flags) = (wqe_type, flags);
+            let record = self.shadow.next_record();
+            ((*record).wr_id, (*record).start) = (wr_id, start);
+            // The type and the flags in one store.
+            record
+                .byte_add(offset_of!(SendRecord, wqe_type))
+                .cast::<u16>()
+                .write(header.0[0] as u16);
+            Begun { wqe, record, wqe_type }
+        }
+    }
 
+    /// The request that an earlier call has begun, unless it may wrap the ring's end.
+    ///
+    /// # Safety
+    /// There must be one that is not finished.
+    #[inline(always)]
+    pub unsafe fn resume(&mut self) -> Option<Begun> {
+        let (wqe, record) = (self.next_wqe(), self.shadow.next_record());
+        // SAFETY: the record is ours until the request is finished.
+        (!self.may_wrap()).then(|| Begun { wqe, record, wqe_type: unsafe { (*record).wqe_type } })
+    }
+
+    /// Writes a request's payload, length and PSNs, and moves the cursor on. After a refusal, what
+    /// it has written lies beyond the cursor.
+    ///
+    /// # Safety
+    /// It must be the request that was begun last, and the payload as for [`stage`](Self::stage).
+    #[inline(always)]
+    pub unsafe fn finish(
+        &mut self,
+        Begun { wqe, record, wqe_type }: Begun,
+        payload: impl Payload,
+        held: T,
+    ) -> Result<(), (Fault, T)> {
+        // SAFETY: passed on to the caller.
+        unsafe {
             let (slots, length) = match self.write_payload(wqe, wqe_type, payload) {
                 Ok(size) => size,
                 Err(fault) => return Err((fault, held)),
             };
             ((*wqe).wqe_size, (*record).byte_len) = (slots as u16, length);
 
-            // An empty message takes a packet too.
-            let next_psn =
-                psn.wrapping_add(length.saturating_sub(1) >> self.mtu_log2).wrapping_add(1);
-            self.table.write(Entry { msn: position, index, wqe_type, start_psn: psn, next_psn });
+            let (Cursor { index, psn, .. }, position) = (self.cursor, self.shadow.position());
+            let next_psn = psn.wrapping_add(self.packets(length));
             (self.cursor.index, self.cursor.psn) = (index + slots.min(self.max_stride), next_psn);
-            self.shadow.push(position, held);
+            self.shadow.push(held);
+            self.table.write(Entry { msn: position, index, wqe_type, start_psn: psn, next_psn });
         }
         Ok(())
     }
 
+    /// An empty message takes a packet too.
+    #[inline(always)]
+    fn packets(&self, length: u32) -> u32 {
+        (length.saturating_sub(1) >> self.mtu_log2) + 1
+    }
+
     /// Writes and checks what follows the header. Returns the WQE's slots and the message's length.
     #[inline(always)]
-    unsafe fn write_payload(
+    unsafe fn write_payload<P: Payload>(
         &mut self,
         wqe: *mut SendWqe,
         wqe_type: u8,
-        payload: impl Payload,
+        payload: P,
     ) -> Result<(u32, u32), Fault> {
         // SAFETY: the caller has room for the largest WQE.
         unsafe {
-            let Written { slots, length, is_inline } =
-                payload.write(wqe.add(1).cast(), &self.limits)?;
-            if is_inline {
+            let Written { slots, length } = payload.write(wqe.add(1).cast(), &self.limits)?;
+            if P::IS_INLINE {
                 if wqe_type >= wqe_type::READ {
                     return Err(Fault::Invalid("a read or an atomic cannot be inline"));
                 }
@@ -243,23 +278,25 @@ impl<T: Held> SendRing<T> {
                 if self.pusher.is_some() && self.wants_push == 0 {
                     (self.wants_push, self.first_inline) = (u32::MAX, self.shadow.position());
                 }
-            } else if wqe_type >= wqe_type::COMPARE_SWAP {
+            } else if wqe_type & wqe_type::ATOMIC != 0 {
+                // Rare enough that the other opcodes should fall through.
+                cold_path();
                 self.check_atomic(slots, length)?;
                 return Ok((HEADER_SLOTS + 1, ATOMIC_BYTES));
             }
             Fault::unless_at_most("the length", length, self.max_message)?;
             (*wqe).length = length as u32;
-            Ok((HEADER_SLOTS + slots, length as u32))
+            Ok((HEADER_SLOTS + slots as u32, length as u32))
         }
     }
 
     #[inline(always)]
-    fn check_atomic(&self, sges: u32, length: u64) -> Result<(), Fault> {
+    fn check_atomic(&self, sges: usize, length: u64) -> Result<(), Fault> {
         let beyond = |attribute, value, limit| Err(Fault::Limit { attribute, value, limit });
         if !self.atomics {
             Err(Fault::Invalid("this adapter, or its PCIe slot, has no atomics"))
         } else if sges != 1 {
-            beyond("an atomic's number of SGEs", sges.into(), 1)
+            beyond("an atomic's number of SGEs", sges as u64, 1)
         } else if length < ATOMIC_BYTES.into() {
             beyond("an atomic's length", length, ATOMIC_BYTES)
         } else {
@@ -303,13 +340,26 @@ impl<T: Held> SendRing<T> {
         self.cursor.key_and_epoch | u64::from(self.cursor.index)
     }
 
+    /// How many requests have been staged in all. It runs free.
     #[inline(always)]
-    pub fn mark(&self) -> Mark {
-        Mark { cursor: self.cursor, position: self.shadow.position(), was_open: self.is_open }
+    pub fn position(&self) -> u32 {
+        self.shadow.position()
     }
 
+    /// The position after the last request that was committed.
     #[inline(always)]
-    pub fn staged_since(&self, mark: &Mark) -> u32 {
-        self.shadow.position().wrapping_sub(mark.position)
+    pub fn committed(&self) -> u32 {
+        self.shadow.published()
     }
+
+    /// Whether there are requests to commit.
+    #[inline(always)]
+    pub fn has_staged(&self) -> bool {
+        self.position() != self.committed()
+    }
+}
+
+#[inline(always)]
+fn refusal<T>((fault, held): (Fault, T)) -> Refused<T> {
+    Refused::new(fault.into_error(VERB, 0), held)
 }

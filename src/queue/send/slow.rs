@@ -1,6 +1,6 @@
 //! A send queue's slow path: opening, the ring's end, push, forced signals, roll-back and reset.
 
-use super::{Mark, STALL_PERIOD, SendRing, VERB};
+use super::{Begun, STALL_PERIOD, SendRing, VERB, refusal};
 use crate::abi::hardware::{
     DOORBELL_EPOCH, MAX_WQE_SLOTS, SLOT_BYTES, STATIC_SLOTS, SendWqe, Slot, wqe_flag,
 };
@@ -11,7 +11,7 @@ use crate::wqe::header::{Header, SendWr};
 use crate::wqe::payload::Payload;
 
 impl<T: Held> SendRing<T> {
-    /// Stages a request in any state of the queue. The WQE is built aside, as it may wrap.
+    /// Stages a request in any state of the queue.
     #[cold]
     #[inline(never)]
     #[expect(clippy::too_many_arguments, reason = "the header comes in registers")]
@@ -25,29 +25,49 @@ impl<T: Held> SendRing<T> {
         payload: impl Payload,
         held: T,
     ) -> Result<(), Refused<T>> {
-        let (mut wqe, index) = ([Slot::default(); MAX_WQE_SLOTS], self.cursor.index);
-        let (header, wr) =
-            (wqe.as_mut_ptr().cast(), SendWr { wr_id, header: Header([a, b, c, d]) });
-        if let Err(error) = self.take_credit() {
-            let wants_push = self.wants_push;
-            // SAFETY: any WQE fits the array.
-            let checked =
-                unsafe { self.write_payload(header, wr.header.fields().wqe_type, payload) };
-            self.wants_push = wants_push;
-            // A request that is wrong must say so, or the program would wait for room in vain.
-            return Err(match (error, checked) {
-                (Error::QueueFull { .. }, Err(fault)) => {
-                    Refused::new(fault.into_error(VERB, 0), held)
-                }
-                (error, _) => Refused::new(error, held),
-            });
-        }
-        // SAFETY: there is credit, so the slots in the ring are free, and any WQE fits the array.
+        let header = Header([a, b, c, d]);
+        let Err(error) = self.begin_slow(SendWr { wr_id, header }) else {
+            // SAFETY: it has just been begun.
+            return unsafe { self.finish_slow(payload, held) };
+        };
+        let (wants_push, mut aside) = (self.wants_push, [Slot::default(); MAX_WQE_SLOTS]);
+        let (wqe, wqe_type) = (aside.as_mut_ptr().cast(), header.wqe_type());
+        // SAFETY: any WQE fits the array.
+        let checked = unsafe { self.write_payload(wqe, wqe_type, payload) };
+        self.wants_push = wants_push;
+        // A request that is wrong must say so, or the program would wait for room in vain.
+        Err(match (error, checked) {
+            (Error::QueueFull { .. }, Err(fault)) => refusal((fault, held)),
+            (error, _) => Refused::new(error, held),
+        })
+    }
+
+    /// [Begins](Self::begin) a request in any state of the queue.
+    pub fn begin_slow(&mut self, wr: SendWr) -> Result<()> {
+        self.take_credit()?;
+        let mut aside = wr.header;
+        // SAFETY: there is credit, so the record and the slots are free.
         unsafe {
-            self.write(header, wr, payload, held)
-                .map_err(|(fault, held)| Refused::new(fault.into_error(VERB, 0), held))?;
-            for count in 0..(*header).wqe_size {
-                self.slot(index, count.into()).write(wqe[usize::from(count)]);
+            self.begin_at((&raw mut aside).cast(), wr);
+            self.write_header(self.cursor.index, aside);
+        }
+        Ok(())
+    }
+
+    /// [Finishes](Self::finish) the request that has been begun. It is built aside, as it may wrap.
+    ///
+    /// # Safety
+    /// There must be one, and the payload be as for [`stage`](Self::stage).
+    pub unsafe fn finish_slow(&mut self, payload: impl Payload, held: T) -> Result<(), Refused<T>> {
+        let (mut aside, index) = ([Slot::default(); MAX_WQE_SLOTS], self.cursor.index);
+        let (wqe, record) = (aside.as_mut_ptr().cast::<SendWqe>(), self.shadow.next_record());
+        // SAFETY: the request has credit, so its slots in the ring are free. Any WQE fits the array.
+        unsafe {
+            wqe.write(self.read_header(index).fields());
+            let begun = Begun { wqe, record, wqe_type: (*wqe).wqe_type };
+            self.finish(begun, payload, held).map_err(refusal)?;
+            for count in 0..usize::from((*wqe).wqe_size) {
+                self.slot(index, count).write(aside[count]);
             }
         }
         if self.cursor.index >= self.entries {
@@ -80,11 +100,6 @@ impl<T: Held> SendRing<T> {
         Ok(())
     }
 
-    fn close(&mut self) {
-        self.is_open = false;
-        self.shadow.set_window(0);
-    }
-
     /// How many slots lie before the entry with this index.
     fn slots_before(&self, index: u32) -> usize {
         (index * self.index_bytes / SLOT_BYTES) as usize
@@ -96,25 +111,39 @@ impl<T: Held> SendRing<T> {
         self.ring.wrapping_add(if slot < slots { slot } else { slot - slots })
     }
 
-    /// Changes the header of the request that was staged last, if that is not yet committed.
-    pub fn amend_last(&mut self, change: impl FnOnce(Header) -> Header) {
-        if !self.has_staged() {
-            return;
-        }
-        let index = self.shadow.record(self.shadow.position().wrapping_sub(1)).start.into();
-        let slots = [self.slot(index, 0), self.slot(index, 1)];
-        // SAFETY: the slots are inside the ring, and the device has not been told of them.
+    fn read_header(&self, index: u32) -> Header {
+        // SAFETY: the slots are inside the ring, which the device only reads.
+        let [[a, b], [c, d]] = [0, 1].map(|count| unsafe { self.slot(index, count).read() });
+        Header([a, b, c, d])
+    }
+
+    /// # Safety
+    /// The device must not have been told of the WQE at `index`.
+    unsafe fn write_header(&mut self, index: u32, Header([a, b, c, d]): Header) {
+        // SAFETY: the slots are inside the ring.
         unsafe {
-            let ([a, b], [c, d]) = (slots[0].read(), slots[1].read());
-            let Header([a, b, c, d]) = change(Header([a, b, c, d]));
-            slots[0].write([a, b]);
-            slots[1].write([c, d]);
+            self.slot(index, 0).write([a, b]);
+            self.slot(index, 1).write([c, d]);
         }
     }
 
-    /// Whether there are requests to commit.
-    pub fn has_staged(&self) -> bool {
-        self.shadow.position() != self.shadow.published()
+    /// Changes the header of the request that has been begun.
+    ///
+    /// # Safety
+    /// There must be one that is not finished.
+    pub unsafe fn amend_begun(&mut self, change: impl FnOnce(Header) -> Header) {
+        let index = self.cursor.index;
+        // SAFETY: passed on to the caller.
+        unsafe { self.write_header(index, change(self.read_header(index))) };
+    }
+
+    /// Changes the header of the request that was staged last, if that is not yet committed.
+    pub fn amend_last(&mut self, change: impl FnOnce(Header) -> Header) {
+        if self.has_staged() {
+            let index = self.shadow.record(self.position().wrapping_sub(1)).start.into();
+            // SAFETY: it is not committed.
+            unsafe { self.write_header(index, change(self.read_header(index))) };
+        }
     }
 
     /// Finds the last signalled request, and signals the newest if that one is too far back or the
@@ -176,18 +205,23 @@ impl<T: Held> SendRing<T> {
         pushed
     }
 
-    /// Takes back what was staged since `mark`, PSNs included. Returns what it held, oldest first.
-    pub fn roll_back(&mut self, mark: &Mark) -> Vec<T> {
-        let mut held: Vec<T> =
-            (0..self.staged_since(mark)).map_while(|_| self.shadow.pop()).collect();
-        held.reverse();
-        self.cursor = mark.cursor;
-        self.wants_push = 0;
-        // The mark may be from before the first PSN was known.
-        if !mark.was_open {
-            self.close();
+    /// Takes back what was staged from `position` on, PSNs included. Returns what it held, in order.
+    pub fn roll_back(&mut self, position: u32) -> Vec<T> {
+        let mut all_held = Vec::new();
+        while self.position() != position
+            && let Some(held) = self.shadow.pop()
+        {
+            let record = self.shadow.record(self.position());
+            if u32::from(record.start) > self.cursor.index {
+                self.cursor.key_and_epoch ^= DOORBELL_EPOCH;
+            }
+            self.cursor.index = record.start.into();
+            self.cursor.psn = self.cursor.psn.wrapping_sub(self.packets(record.byte_len));
+            all_held.push(held);
         }
-        held
+        self.wants_push = 0;
+        all_held.reverse();
+        all_held
     }
 
     /// Goes back to the ring's start, once the kernel has reset the QP.
@@ -196,6 +230,7 @@ impl<T: Held> SendRing<T> {
     pub fn rewind(&mut self) {
         self.shadow.publish();
         (self.cursor.index, self.wants_push, self.signaled_until) = (0, 0, self.shadow.position());
-        self.close();
+        self.is_open = false;
+        self.shadow.set_window(0);
     }
 }

@@ -1,11 +1,10 @@
-//! The main rows as bars, with a panel for each chip.
-
-use bnxt_re_sim::Profile;
+//! The main rows as bars.
 
 use super::{SIDES, Times};
 
-const ROWS: [&str; 7] = [
+const ROWS: [&str; 8] = [
     "post_write",
+    "post_datagram",
     "post_inline_64",
     "post_chain_16",
     "post_recv",
@@ -17,12 +16,12 @@ const COLOURS: [&str; SIDES.len()] = ["#d55e00", "#0072b2", "#56b4e9", "#009e73"
 // In pixels.
 const MARGIN: usize = 16;
 const LABELS: usize = 120;
-const LONGEST_BAR: usize = 300;
-const PANEL: usize = LONGEST_BAR + 50;
+const LONGEST_BAR: usize = 400;
+const WIDTH: usize = MARGIN + LABELS + LONGEST_BAR + 50;
 const LEGEND_ENTRY: usize = 80;
 const BAR: usize = 12;
 const GROUP: usize = (SIDES.len() + 1) * BAR;
-const TOP: usize = 7 * BAR;
+const TOP: usize = 5 * BAR;
 
 fn text(x: usize, y: usize, words: &str) -> String {
     format!("<text x='{x}' y='{}'>{words}</text>\n", y + BAR - 2)
@@ -44,10 +43,10 @@ fn bars(times: &[Times]) -> impl Iterator<Item = (usize, usize, f64)> {
     })
 }
 
-pub fn draw(panels: &[(Profile, Vec<Times>)]) -> String {
-    let (width, height) = (MARGIN + LABELS + panels.len() * PANEL, TOP + ROWS.len() * GROUP);
+pub fn draw(times: &[Times]) -> String {
+    let height = TOP + ROWS.len() * GROUP;
     let mut svg = format!(
-        "<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{height}' \
+        "<svg xmlns='http://www.w3.org/2000/svg' width='{WIDTH}' height='{height}' \
          font-family='sans-serif' font-size='11'>\n<rect width='100%' height='100%' fill='white'/>\n"
     );
     svg += &text(
@@ -61,15 +60,11 @@ pub fn draw(panels: &[(Profile, Vec<Times>)]) -> String {
     for (row, name) in ROWS.iter().enumerate() {
         svg += &text(MARGIN, TOP + row * GROUP + BAR, name);
     }
-    let all = panels.iter().flat_map(|(_, times)| bars(times));
-    let longest = all.map(|(.., time)| time).fold(0.0, f64::max);
-    for (panel, (profile, times)) in panels.iter().enumerate() {
-        let x = MARGIN + LABELS + panel * PANEL;
-        svg += &text(x, TOP - BAR * 3 / 2, profile.name());
-        for (row, side, time) in bars(times) {
-            let length = (time / longest * LONGEST_BAR as f64).round() as usize;
-            svg += &bar(x, TOP + row * GROUP + side * BAR, length, side, &format!("{time:.1}"));
-        }
+    let longest = bars(times).map(|(.., time)| time).fold(0.0, f64::max);
+    for (row, side, time) in bars(times) {
+        let length = (time / longest * LONGEST_BAR as f64).round() as usize;
+        let y = TOP + row * GROUP + side * BAR;
+        svg += &bar(MARGIN + LABELS, y, length, side, &format!("{time:.1}"));
     }
     svg + "</svg>\n"
 }

@@ -1,15 +1,16 @@
 //! What post and poll cost: stock, our C provider, both Rust layers and a bare loop, in one run.
-//! `--record` rewrites docs/performance.md and its chart.
+//! `--record` rewrites docs/performance.md and its chart. Other words pick the rows that have them.
 
 mod chart;
 mod page;
+mod rust;
 mod sides;
 
-use std::fs;
+use std::{env, fs};
 
 use bnxt_re_harness::Provider;
 use bnxt_re_sim::Profile;
-use sides::rust::Layer;
+use rust::Layer;
 use sides::{CSide, PROFILES};
 
 /// A figure is the best of this many medians, taken in turns, since noise only ever adds.
@@ -33,8 +34,8 @@ fn measure_c(c: &CSide, profile: Profile, row: &str, rounds: usize) -> [Option<f
     })
 }
 
-fn times(c: &CSide, profile: Profile) -> Vec<Times> {
-    let mut best: Vec<Times> = sides::rows().map(|row| (row, [None; _])).collect();
+fn times(c: &CSide, profile: Profile, rows: &[&'static str]) -> Vec<Times> {
+    let mut best: Vec<Times> = rows.iter().map(|&row| (row, [None; _])).collect();
     for _ in 0..PASSES {
         for (name, best) in &mut best {
             let rust = [Layer::Raw, Layer::Safe, Layer::Bare]
@@ -54,12 +55,30 @@ fn ratio(of: Option<f64>, to: Option<f64>) -> Option<f64> {
 
 fn time_table(profile: Profile, times: &[Times]) -> String {
     let title = format!("{profile}, ns each");
-    let heads = [&[&*title][..], &SIDES, &["stock/C", "raw/bare", "safe/raw", "safe/C"]].concat();
-    let rows = times.iter().map(|&(name, times @ [stock, ours, raw, safe, bare])| {
-        let ratios = [ratio(stock, ours), ratio(raw, bare), ratio(safe, raw), ratio(safe, ours)];
-        (name, [&times[..], &ratios].concat())
+    let heads = [&[&*title][..], &SIDES, &["stock/C", "safe/C"]].concat();
+    let rows = times.iter().map(|&(name, times @ [stock, ours, _, safe, _])| {
+        (name, [&times[..], &[ratio(stock, ours), ratio(safe, ours)]].concat())
     });
     page::table(&heads, 2, rows)
+}
+
+/// How the C provider differs on P5, in a sentence.
+fn p5_beside_p7(p5: &[Times], p7: &[Times]) -> String {
+    let (mut least, mut most, mut pushed) = (f64::MAX, 0.0_f64, (0.0, 0.0));
+    for (&(name, [stock, ours, ..]), (_, [_, on_p7, ..])) in p5.iter().zip(p7) {
+        let share = ratio(ours, *on_p7).unwrap();
+        match name {
+            "post_inline_64" => pushed = (ours.unwrap(), stock.unwrap()),
+            _ if name.starts_with("two_") => {}
+            _ => (least, most) = (least.min(share), most.max(share)),
+        }
+    }
+    let (ours, stock) = pushed;
+    format!(
+        "On P5, whose WQEs are static, one thread takes {least:.2} to {most:.2} times as long in our \
+         C provider, except\nthat `post_inline_64` is also pushed, with two store fences: \
+         {ours:.1} ns, against stock's {stock:.1}.\n"
+    )
 }
 
 fn memory_table(c: &CSide) -> String {
@@ -87,15 +106,19 @@ fn machine() -> String {
 }
 
 fn main() {
-    let c = CSide::new();
+    let words: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    assert!(words.is_empty() || !page::is_recording(), "--record needs every row");
+    let is_wanted = |row: &&str| words.is_empty() || words.iter().any(|word| row.contains(word));
+    let (c, rows) = (CSide::new(), sides::rows().filter(is_wanted).collect::<Vec<_>>());
     page::show("machine", &machine());
-    let panels = PROFILES.map(|profile| {
-        let times = times(&c, profile);
-        page::show(profile.name(), &time_table(profile, &times));
-        (profile, times)
-    });
-    page::show("memory", &memory_table(&c));
+    let [p5, p7] = PROFILES.map(|profile| times(&c, profile, &rows));
+    println!("{}", time_table(Profile::P5, &p5));
+    page::show("p7", &time_table(Profile::P7, &p7));
+    if words.is_empty() {
+        page::show("p5", &p5_beside_p7(&p5, &p7));
+        page::show("memory", &memory_table(&c));
+    }
     if page::is_recording() {
-        fs::write(format!("{}/performance.svg", page::DOCS), chart::draw(&panels)).unwrap();
+        fs::write(format!("{}/performance.svg", page::DOCS), chart::draw(&p7)).unwrap();
     }
 }

@@ -4,6 +4,7 @@
 
 mod page;
 #[expect(dead_code, reason = "the bare loop has no budget")]
+mod rust;
 mod sides;
 
 use std::process::ExitCode;
@@ -11,7 +12,7 @@ use std::{env, fs};
 
 use bnxt_re_harness::{Provider, Running};
 use bnxt_re_sim::Profile;
-use sides::rust::{BATCH, Layer};
+use rust::{BATCH, Layer};
 use sides::{CSide, PROFILES};
 
 const ROUNDS: usize = 16;
@@ -47,7 +48,7 @@ type Counts = Vec<(&'static str, Vec<Option<f64>>)>;
 
 /// What threads run depends on how they meet.
 fn rows() -> impl Iterator<Item = &'static str> {
-    sides::rows().filter(|row| *row != "two_threads").chain(GROWTH)
+    sides::rows().filter(|row| !row.starts_with("two_")).chain(GROWTH)
 }
 
 fn run_rust_rows(profile: Profile) {

@@ -1,17 +1,23 @@
 //! What is measured: the C program on either provider, and the Rust rows.
 
-#[path = "../../../../benches/data_path/rust/mod.rs"]
-pub mod rust;
-
 use bnxt_re_harness::{Outcome, Sandbox, Setup};
 use bnxt_re_sim::Profile;
+
+use crate::rust;
 
 pub const PROFILES: [Profile; 2] = [Profile::P5, Profile::P7];
 
 /// The rows of the Rust layers, and those that only verbs has.
 pub fn rows() -> impl Iterator<Item = &'static str> {
     let shared = rust::ROWS.into_iter().map(|(name, _)| name);
-    shared.chain(["wr_write", "wr_chain_16", "poll_extended_16"])
+    shared.chain([
+        "two_posters",
+        "post_data_then_imm",
+        "post_recv_chain_16",
+        "wr_write",
+        "wr_chain_16",
+        "poll_extended_16",
+    ])
 }
 
 pub fn rust_row(name: &str) -> Option<rust::Row> {

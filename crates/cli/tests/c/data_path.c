@@ -1,6 +1,6 @@
 /*
  * What the verbs calls cost: `data_path ROUNDS ROW...` prints each row's median. It needs
- * libplain_doorbells.so. The Rust layers have the same rows in benches/data_path.
+ * libplain_doorbells.so. The Rust layers have the same rows in benches/costs/rust.
  */
 #include "rig.h"
 
@@ -13,7 +13,7 @@
 enum { BATCH = 256, CHAIN = 16, MESSAGE_BYTES = 64, SGES = 2, ID = 7, MOST_QPS = 1000 };
 enum { CQ_DEPTH = 4 * BATCH, DEEP_CQ = 64 * CQ_DEPTH };
 /* What a row needs besides one plain QP on a plain CQ. */
-enum { SHARED = 1, BUILDER = 2, EXTENDED = 4 };
+enum { SHARED = 1, BUILDER = 2, EXTENDED = 4, DATAGRAMS = 8 };
 
 struct row {
 	const char *name;
@@ -21,6 +21,9 @@ struct row {
 	double (*round)(const struct row *);
 	void (*post)(void), (*poll)(void);
 	int needs, qps, depth, cq_depth;
+	/* A chain of sends is unsignalled writes, and then a signalled request with this opcode. */
+	enum ibv_wr_opcode opcode;
+	int send_flags, sges, chain;
 };
 
 /* The shim's way to have CQEs written. */
@@ -29,8 +32,12 @@ static struct ibv_cq *cq;
 static struct ibv_cq_ex *extended_cq;
 static struct ibv_srq *srq;
 static struct end ends[MOST_QPS];
-static struct ibv_sge sge;
-static struct ibv_send_wr write_request, inline_request, chain[CHAIN];
+static struct ibv_sge sges[SGES];
+static struct ibv_send_wr sends[CHAIN];
+static struct ibv_recv_wr receives[CHAIN];
+/* Of one round. */
+static int doorbells, completions;
+static int rounds, nth_round;
 /* Gives the lengths a use. Only the poller touches this cache line. */
 static struct { _Alignas(128) volatile uint64_t sum; } seen;
 
@@ -53,28 +60,23 @@ static double nanoseconds(void (*work)(void))
 	return (now() - start) * 1e9;
 }
 
-static void post_sends(struct ibv_send_wr *list, int calls)
+static inline void post_chains(int count)
 {
 	struct ibv_qp *qp = ends[0].qp;
 	struct ibv_send_wr *bad;
 
-	for (int i = 0; i < calls; i++)
-		OK(ibv_post_send(qp, list, &bad));
+	for (int i = 0; i < count; i++)
+		OK(ibv_post_send(qp, sends, &bad));
 }
 
-static void post_writes(void)
+static void post_sends(void)
 {
-	post_sends(&write_request, BATCH);
+	post_chains(doorbells);
 }
 
-static void post_inline(void)
+static void post_half(void)
 {
-	post_sends(&inline_request, BATCH);
-}
-
-static void post_chains(void)
-{
-	post_sends(chain, BATCH / CHAIN);
+	post_chains(doorbells / 2);
 }
 
 static inline void build_writes(int per_doorbell)
@@ -87,7 +89,7 @@ static inline void build_writes(int per_doorbell)
 			qp->wr_id = nth == per_doorbell ? ID : 0;
 			qp->wr_flags = nth == per_doorbell ? IBV_SEND_SIGNALED : 0;
 			ibv_wr_rdma_write(qp, mr->rkey, (uintptr_t)target);
-			ibv_wr_set_sge(qp, sge.lkey, sge.addr, sge.length);
+			ibv_wr_set_sge(qp, sges[0].lkey, sges[0].addr, sges[0].length);
 		}
 		OK(ibv_wr_complete(qp));
 	}
@@ -105,18 +107,19 @@ static void build_chains(void)
 
 static void post_receives(void)
 {
-	struct ibv_recv_wr wr = { .wr_id = ID, .sg_list = &sge, .num_sge = 1 }, *bad;
+	struct ibv_qp *qp = ends[0].qp;
+	struct ibv_recv_wr *bad;
 
-	for (int i = 0; i < BATCH; i++)
-		OK(srq ? ibv_post_srq_recv(srq, &wr, &bad) : ibv_post_recv(ends[0].qp, &wr, &bad));
+	for (int left = doorbells; left; left--)
+		OK(srq ? ibv_post_srq_recv(srq, receives, &bad) : ibv_post_recv(qp, receives, &bad));
 }
 
-static inline void take(int completions, int at_once)
+static inline void take(int count, int at_once)
 {
 	struct ibv_wc wcs[CHAIN];
 	uint64_t sum = 0;
 
-	for (int i = 0; i < completions; i += at_once) {
+	for (int i = 0; i < count; i += at_once) {
 		EQUAL(ibv_poll_cq(cq, at_once, wcs), at_once);
 		for (int nth = 0; nth < at_once; nth++) {
 			OK(wcs[nth].status);
@@ -139,12 +142,7 @@ static void poll_singly(void)
 
 static void poll_batch(void)
 {
-	take(BATCH, CHAIN);
-}
-
-static void poll_chains(void)
-{
-	take(BATCH / CHAIN, CHAIN);
+	take(completions, CHAIN);
 }
 
 static void poll_empty(void)
@@ -197,7 +195,7 @@ static double time_polls(const struct row *row)
 
 static void write_from(struct end *end)
 {
-	OK(post(end, &write_request));
+	OK(post(end, sends));
 	CHECK(complete(end->qp->qp_num, false, 1));
 }
 
@@ -228,48 +226,63 @@ static void attend(void)
 			sched_yield();
 }
 
-static int rounds;
-static double poller_time;
+static double other_time;
 
-static void *poll_beside(void *row)
+static void *work_beside(void *work)
 {
 	for (int i = 0; i < rounds; i++) {
 		attend();
-		poller_time = nanoseconds(((struct row *)row)->poll);
+		other_time = nanoseconds(work);
 		attend();
 	}
 	return NULL;
 }
 
-/* One thread posts a batch while the other polls the one before. A round costs both times. */
+/* Runs both at once, and gives the sum of their times. The other thread lasts for all rounds. */
+static double side_by_side(void (*mine)(void), void (*theirs)(void))
+{
+	static pthread_t other;
+
+	if (nth_round == 0)
+		OK(pthread_create(&other, NULL, work_beside, theirs));
+	attend();
+	double time = nanoseconds(mine);
+
+	attend();
+	if (nth_round == rounds - 1)
+		OK(pthread_join(other, NULL));
+	return time + other_time;
+}
+
+/* One thread posts a batch while the other polls the one before. */
 static double time_two_threads(const struct row *row)
 {
-	static int round;
-	static pthread_t poller;
-
-	if (round++ == 0) {
+	if (nth_round == 0) {
 		row->post();
 		complete_batch(row);
-		OK(pthread_create(&poller, NULL, poll_beside, (void *)row));
 	}
-	attend();
-	double time = nanoseconds(row->post);
+	double time = side_by_side(row->post, row->poll);
 
-	attend();
 	complete_batch(row);
-	if (round == rounds) {
-		OK(pthread_join(poller, NULL));
+	if (nth_round == rounds - 1)
 		row->poll();
-		round = 0;
-	}
-	return (time + poller_time) / BATCH;
+	return time / BATCH;
+}
+
+static double time_two_posters(const struct row *row)
+{
+	double time = side_by_side(row->post, row->post);
+
+	complete_batch(row);
+	row->poll();
+	return time / BATCH;
 }
 
 static void make_qp(const struct row *row, struct end *end)
 {
 	uint32_t depth = row->depth ?: BATCH;
 
-	end->shape = RC;
+	end->shape = row->needs & DATAGRAMS ? UD : RC;
 	end->shape.cap = (struct ibv_qp_cap){ depth, srq ? 0 : depth, SGES, SGES, MESSAGE_BYTES };
 	end->shape.srq = srq;
 	end->shape.send_ops = row->needs & BUILDER ? IBV_QP_EX_WITH_RDMA_WRITE : 0;
@@ -325,31 +338,43 @@ static double weigh_qp(const struct row *row)
 #define IN_TURNS(count) \
 	time_turns, .poll = poll_batch, .qps = count, .depth = (BATCH + count - 1) / count
 
+#define POSTS(post) time_posts, post, poll_batch
+#define POLLS(post) time_polls, post, poll_batch
+
 static const struct row ROWS[] = {
-	{ "post_write", time_posts, post_writes, .poll = poll_batch },
-	{ "post_inline_64", time_posts, post_inline, .poll = poll_batch },
-	{ "post_chain_16", time_posts, post_chains, .poll = poll_chains },
-	{ "post_recv", time_posts, post_receives, .poll = poll_batch },
-	{ "post_srq_recv", time_posts, post_receives, poll_batch, .needs = SHARED },
-	{ "poll_send_1", time_polls, post_writes, .poll = poll_singly },
-	{ "poll_send_16", time_polls, post_writes, .poll = poll_batch },
-	{ "poll_unsignaled", time_polls, post_chains, .poll = poll_chains },
-	{ "poll_recv_16", time_polls, post_receives, .poll = poll_batch },
-	{ "poll_srq_16", time_polls, post_receives, poll_batch, .needs = SHARED },
+	{ "post_write", POSTS(post_sends), .opcode = IBV_WR_RDMA_WRITE },
+	{ "post_write_imm", POSTS(post_sends), .opcode = IBV_WR_RDMA_WRITE_WITH_IMM },
+	{ "post_read", POSTS(post_sends), .opcode = IBV_WR_RDMA_READ },
+	{ "post_fetch_add", POSTS(post_sends), .opcode = IBV_WR_ATOMIC_FETCH_AND_ADD },
+	{ "post_send_2_sges", POSTS(post_sends), .opcode = IBV_WR_SEND, .sges = 2 },
+	{ "post_datagram", POSTS(post_sends), .opcode = IBV_WR_SEND, .needs = DATAGRAMS },
+	{ "post_inline_64", POSTS(post_sends), .opcode = IBV_WR_SEND, .send_flags = IBV_SEND_INLINE },
+	{ "post_chain_16", POSTS(post_sends), .chain = CHAIN },
+	{ "post_data_then_imm", POSTS(post_sends), .opcode = IBV_WR_RDMA_WRITE_WITH_IMM, .chain = 2 },
+	{ "post_recv", POSTS(post_receives), .sges = 1 },
+	{ "post_recv_2_sges", POSTS(post_receives), .sges = 2 },
+	{ "post_recv_chain_16", POSTS(post_receives), .sges = 2, .chain = CHAIN },
+	{ "post_srq_recv", POSTS(post_receives), .needs = SHARED },
+	{ "poll_send_1", time_polls, post_sends, .poll = poll_singly },
+	{ "poll_send_16", POLLS(post_sends), .chain = 1 },
+	{ "poll_unsignaled", POLLS(post_sends), .chain = CHAIN },
+	{ "poll_recv_16", POLLS(post_receives), .sges = 1 },
+	{ "poll_srq_16", POLLS(post_receives), .needs = SHARED },
 	{ "poll_empty", time_polls, .poll = poll_empty },
 	{ "poll_1_qp", IN_TURNS(1) },
 	{ "poll_100_qps", IN_TURNS(100) },
 	{ "poll_1000_qps", IN_TURNS(1000) },
-	{ "two_threads", time_two_threads, post_writes, poll_batch, .depth = 2 * BATCH },
-	{ "wr_write", time_posts, build_singly, poll_batch, .needs = BUILDER },
-	{ "wr_chain_16", time_posts, build_chains, poll_chains, .needs = BUILDER },
-	{ "poll_extended_16", time_polls, post_writes, poll_extended, .needs = EXTENDED },
+	{ "two_threads", time_two_threads, post_sends, poll_batch, .depth = 2 * BATCH },
+	{ "two_posters", time_two_posters, post_half, .poll = poll_batch },
+	{ "wr_write", POSTS(build_singly), .needs = BUILDER },
+	{ "wr_chain_16", POSTS(build_chains), .needs = BUILDER, .chain = CHAIN },
+	{ "poll_extended_16", time_polls, post_sends, poll_extended, .needs = EXTENDED },
 	{ "lone_poll_1_qp", time_lone_poll, .qps = 1, .depth = CHAIN },
 	{ "lone_poll_1000_qps", time_lone_poll, .qps = 1000, .depth = CHAIN },
 	{ "destroy_idle", time_destroy, .cq_depth = CQ_DEPTH },
 	{ "destroy_idle_deep", time_destroy, .cq_depth = DEEP_CQ },
-	{ "destroy_busy", time_destroy, post_writes, .cq_depth = CQ_DEPTH },
-	{ "destroy_busy_deep", time_destroy, post_writes, .cq_depth = DEEP_CQ },
+	{ "destroy_busy", time_destroy, post_sends, .cq_depth = CQ_DEPTH },
+	{ "destroy_busy_deep", time_destroy, post_sends, .cq_depth = DEEP_CQ },
 	{ "qp_depth_16", weigh_qp, .depth = 16 },
 	{ "qp_depth_256", weigh_qp, .depth = 256 },
 	{ "qp_depth_1024", weigh_qp, .depth = 1024 },
@@ -375,25 +400,28 @@ static void destroy_queues(const struct row *row)
 {
 	for (int i = 0; i < (row->qps ?: 1); i++)
 		OK(ibv_destroy_qp(ends[i].qp));
+	if (ends[0].ah)
+		OK(ibv_destroy_ah(ends[0].ah));
+	ends[0].ah = NULL;
 	if (srq)
 		OK(ibv_destroy_srq(srq));
 	OK(ibv_destroy_cq(cq));
 }
 
-static void make_requests(void)
+static void make_requests(const struct row *row)
 {
-	struct end end = { .shape = RC };
+	int last = (row->chain ?: 1) - 1, count = row->sges ?: 1;
 
-	sge = span(source, MESSAGE_BYTES);
-	write_request = request(&end, IBV_WR_RDMA_WRITE, ID, &sge, 1);
-	inline_request = request(&end, IBV_WR_SEND, ID, &sge, 1);
-	inline_request.send_flags |= IBV_SEND_INLINE;
-	for (int i = 0; i < CHAIN; i++)
-		chain[i] = write_request;
-	for (int i = 0; i + 1 < CHAIN; i++) {
-		chain[i].next = &chain[i + 1];
-		chain[i].send_flags = 0;
+	for (int i = 0; i < SGES; i++)
+		sges[i] = span(source + i * MESSAGE_BYTES, MESSAGE_BYTES);
+	for (int i = 0; i <= last; i++) {
+		sends[i] = request(&ends[0], i == last ? row->opcode : IBV_WR_RDMA_WRITE, ID, sges, count);
+		sends[i].send_flags = i == last ? IBV_SEND_SIGNALED | row->send_flags : 0;
+		sends[i].next = i == last ? NULL : &sends[i + 1];
+		receives[i] = (struct ibv_recv_wr){ ID, i == last ? NULL : &receives[i + 1], sges, count };
 	}
+	doorbells = BATCH / (last + 1);
+	completions = row->post == post_receives ? BATCH : doorbells;
 }
 
 static int compare(const void *a, const void *b)
@@ -406,8 +434,9 @@ static double median(const struct row *row)
 	double figures[rounds];
 
 	make_queues(row);
-	for (int i = 0; i < rounds; i++)
-		figures[i] = row->round(row);
+	make_requests(row);
+	for (nth_round = 0; nth_round < rounds; nth_round++)
+		figures[nth_round] = row->round(row);
 	CHECK(is_empty(cq));
 	destroy_queues(row);
 	end_of_row();
@@ -429,7 +458,6 @@ int main(int argc, char **argv)
 	CHECK(!dlsym(RTLD_DEFAULT, "bnxt_re_software_doorbell"));
 	CHECK(complete = dlsym(RTLD_DEFAULT, "bnxt_re_software_complete"));
 	open_device();
-	make_requests();
 	for (int i = 2; i < argc; i++)
 		printf("%f\n", median(find(argv[i])));
 	close_device();

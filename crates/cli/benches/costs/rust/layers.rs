@@ -4,45 +4,67 @@
 use std::time::Duration;
 use std::{mem, thread};
 
-use bnxt_re::{Buffer, CompletionQueue, QueuePair, Rc, Request, SharedRecvQueue, Status};
+use bnxt_re::{
+    AddressHandle, Buffer, CompletionQueue, QueuePair, Rc, Request, SharedRecvQueue, Status, Ud,
+};
 use bnxt_re_sim::{Adapter, Profile, Side};
 use parking_lot::Mutex;
 
 use super::clock::{Meeting, time};
 use super::rig::Rig;
-use super::{BATCH, CHAIN, Inputs, MESSAGE_BYTES, Row, Work};
+use super::{BATCH, CHAIN, Inputs, MESSAGE_BYTES, QKEY, Row, SGES, Work};
 
 /// Like the poller, it has cache lines of its own, for when they are on two threads.
 #[repr(align(128))]
 struct Poster<const SAFE: bool> {
     qp: QueuePair<Rc>,
+    ud: QueuePair<Ud>,
+    ah: AddressHandle,
     srq: SharedRecvQueue,
     inputs: Inputs,
     pool: Vec<Buffer>,
 }
 
 impl<const SAFE: bool> Poster<SAFE> {
+    /// Posts with one doorbell. For two SGEs, the pool must hold chains of two.
     #[inline(always)]
-    fn write(&mut self, id: usize) {
-        let (Inputs { sge, remote, .. }, id) = (self.inputs, id as u64);
-        if SAFE {
-            let request = Request::write(self.pool.pop().unwrap(), remote).id(id);
-            self.qp.send.post(request).unwrap();
-        } else {
-            // SAFETY: this adapter moves no data.
-            unsafe { self.qp.send.post_raw(Request::write(&[sge][..], remote).id(id)) }.unwrap();
+    fn call(&mut self, work: Work, id: usize) {
+        let (Self { qp, ud, ah, srq, inputs, pool }, id) = (&mut *self, id as u64);
+        let Inputs { remote, immediate, qp_number, .. } = *inputs;
+        macro_rules! post {
+            ($queue:expr, $sges:expr, |$data:ident| $($argument:expr),*) => {
+                if SAFE {
+                    let $data = pool.pop().unwrap();
+                    $queue.post($($argument),*).unwrap()
+                } else {
+                    let $data = &inputs.sges[..$sges];
+                    // SAFETY: this adapter moves no data.
+                    unsafe { $queue.post_raw($($argument),*) }.unwrap()
+                }
+            };
+        }
+        match work {
+            Work::Write => post!(qp.send, 1, |data| Request::write(data, remote).id(id)),
+            Work::WriteImmediate => post!(qp.send, 1, |data| {
+                Request::write_with_immediate(data, remote, immediate).id(id)
+            }),
+            Work::Read => post!(qp.send, 1, |data| Request::read(data, remote).id(id)),
+            Work::FetchAdd => post!(qp.send, 1, |data| Request::fetch_add(data, remote, 1).id(id)),
+            Work::SendTwoSges => post!(qp.send, SGES, |data| Request::send(data).id(id)),
+            Work::Datagram => {
+                post!(ud.send, 1, |data| Request::datagram(data, ah, qp_number, QKEY).id(id))
+            }
+            // Inline data needs no `unsafe`, so the layers are one here.
+            Work::Inline => qp.send.post(Request::send(&inputs.bytes).id(id)).unwrap(),
+            Work::Chain => self.chain(),
+            Work::Receive => post!(qp.recv, 1, |data| id, data),
+            Work::ReceiveTwoSges => post!(qp.recv, SGES, |data| id, data),
+            Work::SharedReceive => post!(srq, 1, |data| id, data),
         }
     }
 
-    /// Inline data needs no `unsafe`, so the layers are one here.
     #[inline(always)]
-    fn inline(&mut self, id: usize) {
-        let request = Request::send(&self.inputs.bytes).id(id as u64);
-        self.qp.send.post(request).unwrap();
-    }
-
-    #[inline(always)]
-    fn chain(&mut self, _: usize) {
+    fn chain(&mut self) {
         #[inline(always)]
         fn link<D>(request: Request<Rc, D>, index: usize) -> Request<Rc, D> {
             let request = request.id(index as u64);
@@ -50,7 +72,7 @@ impl<const SAFE: bool> Poster<SAFE> {
         }
         let mut batch = self.qp.send.batch();
         for index in 0..CHAIN {
-            let Inputs { sge, remote, .. } = self.inputs;
+            let Inputs { sges: [sge, ..], remote, .. } = self.inputs;
             if SAFE {
                 let request = Request::write(self.pool.pop().unwrap(), remote);
                 batch.add(link(request, index)).unwrap();
@@ -62,59 +84,28 @@ impl<const SAFE: bool> Poster<SAFE> {
         batch.commit();
     }
 
-    #[inline(always)]
-    fn receive(&mut self, id: usize) {
-        if SAFE {
-            self.qp.recv.post(id as u64, self.pool.pop().unwrap()).unwrap();
-        } else {
-            // SAFETY: this adapter moves no data.
-            unsafe { self.qp.recv.post_raw(id as u64, &[self.inputs.sge]) }.unwrap();
-        }
-    }
-
-    #[inline(always)]
-    fn shared_receive(&mut self, id: usize) {
-        if SAFE {
-            self.srq.post(id as u64, self.pool.pop().unwrap()).unwrap();
-        } else {
-            // SAFETY: this adapter moves no data.
-            unsafe { self.srq.post_raw(id as u64, &[self.inputs.sge]) }.unwrap();
-        }
-    }
-
     fn post(&mut self, work: Work) -> Duration {
-        match work {
-            Work::Write => time(
-                self,
-                BATCH,
-                #[inline(always)]
-                |poster, id| poster.write(id),
-            ),
-            Work::Inline => time(
-                self,
-                BATCH,
-                #[inline(always)]
-                |poster, id| poster.inline(id),
-            ),
-            Work::Chain => time(
-                self,
-                BATCH / CHAIN,
-                #[inline(always)]
-                |poster, id| poster.chain(id),
-            ),
-            Work::Receive => time(
-                self,
-                BATCH,
-                #[inline(always)]
-                |poster, id| poster.receive(id),
-            ),
-            Work::SharedReceive => time(
-                self,
-                BATCH,
-                #[inline(always)]
-                |poster, id| poster.shared_receive(id),
-            ),
+        // A loop for each kind, so that the choice is off the clock.
+        macro_rules! loops {
+            ($($kind:ident)*) => {
+                match work {
+                    $(Work::$kind => time(
+                        self,
+                        Work::$kind.calls(),
+                        #[inline(always)]
+                        |poster, id| poster.call(Work::$kind, id),
+                    ),)*
+                }
+            };
         }
+        loops! {
+            Write WriteImmediate Read FetchAdd SendTwoSges Datagram Inline Chain Receive
+            ReceiveTwoSges SharedReceive
+        }
+    }
+
+    fn qp_number(&self, work: Work) -> u32 {
+        if work == Work::Datagram { self.ud.number() } else { self.qp.number() }
     }
 }
 
@@ -180,22 +171,13 @@ struct Bench<const SAFE: bool> {
 impl<const SAFE: bool> Bench<SAFE> {
     /// Posts a batch and has the adapter complete it, off the clock.
     fn fill(&mut self, work: Work) {
-        for index in 0..BATCH {
-            match work {
-                Work::Write => self.poster.write(index),
-                Work::Inline => self.poster.inline(index),
-                Work::Chain if index % CHAIN == 0 => self.poster.chain(index),
-                Work::Chain => {}
-                Work::Receive => self.poster.receive(index),
-                Work::SharedReceive => self.poster.shared_receive(index),
-            }
-        }
+        (0..work.calls()).for_each(|id| self.poster.call(work, id));
         self.complete(work, BATCH);
     }
 
     fn fill_in_turns(&mut self) {
         for id in 0..BATCH {
-            self.poster.write(id);
+            self.poster.call(Work::Write, id);
             self.complete(Work::Write, 1);
             if let Some(next) = self.others.pop_front() {
                 self.others.push_back(mem::replace(&mut self.poster.qp, next));
@@ -205,11 +187,11 @@ impl<const SAFE: bool> Bench<SAFE> {
 
     fn complete(&self, work: Work, count: usize) {
         let side = match work {
-            Work::Receive | Work::SharedReceive => Side::Receive,
-            Work::Write | Work::Inline | Work::Chain => Side::Send,
+            Work::Receive | Work::ReceiveTwoSges | Work::SharedReceive => Side::Receive,
+            _ => Side::Send,
         };
         let controls = self.adapter.controls();
-        assert!(controls.complete(self.poster.qp.number(), side, count as u32));
+        assert!(controls.complete(self.poster.qp_number(work), side, count as u32));
     }
 
     fn round(&mut self, row: Row) -> Duration {
@@ -276,11 +258,17 @@ impl<const SAFE: bool> Bench<SAFE> {
 }
 
 pub fn rounds<const SAFE: bool>(profile: Profile, row: Row, rounds: usize) -> Vec<Duration> {
-    let Rig { mut qps, srq, cq, pd, adapter } = Rig::new(profile, row).unwrap();
-    let pool = pd.buffers(2 * BATCH, MESSAGE_BYTES).unwrap();
+    let Rig { mut qps, ud, ah, srq, cq, pd, adapter } = Rig::new(profile, row).unwrap();
+    let buffers = || pd.buffers(2 * BATCH, MESSAGE_BYTES).unwrap();
+    let pool = match row {
+        Row::Post(Work::SendTwoSges | Work::ReceiveTwoSges) => {
+            buffers().into_iter().zip(buffers()).map(|(first, second)| first.chain(second)).collect()
+        }
+        _ => buffers(),
+    };
     let mut bench = Bench::<SAFE> {
         poller: Poller { cq, sum: 0, pool: Vec::with_capacity(pool.len()) },
-        poster: Poster { qp: qps.remove(0), srq, inputs: Inputs::ANY, pool },
+        poster: Poster { qp: qps.remove(0), ud, ah, srq, inputs: Inputs::ANY, pool },
         others: qps.into(),
         adapter,
     };

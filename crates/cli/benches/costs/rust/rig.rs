@@ -1,15 +1,19 @@
 //! QPs on one CQ of an adapter whose doorbells are plain memory.
 
-use bnxt_re::{CompletionQueue, ProtectionDomain, QpConfig, QueuePair, Rc, SharedRecvQueue};
+use bnxt_re::{
+    AddressHandle, CompletionQueue, ProtectionDomain, QpConfig, QueuePair, Rc, SharedRecvQueue, Ud,
+};
 use bnxt_re_sim::{Adapter, Profile};
 
-use super::{BATCH, MESSAGE_BYTES, Row, Work};
+use super::{BATCH, MESSAGE_BYTES, QKEY, Row, Work};
 
-const SGES: u32 = 2;
+const SGES: u32 = super::SGES as u32;
 const CQ_DEPTH: u32 = 4 * BATCH as u32;
 
 pub struct Rig {
     pub qps: Vec<QueuePair<Rc>>,
+    pub ud: QueuePair<Ud>,
+    pub ah: AddressHandle,
     pub srq: SharedRecvQueue,
     pub cq: CompletionQueue,
     pub pd: ProtectionDomain,
@@ -43,8 +47,11 @@ impl Rig {
             qp.connect(&itself, &itself).map(|()| qp)
         };
         let qps = (0..count).map(connected).collect::<Result<_, _>>()?;
+        let ud = pd.create_qp::<Ud>(&config)?;
+        ud.activate(QKEY)?;
+        let ah = pd.create_ah(&context.route_to(itself.gid)?)?;
         // The poller learns of new QPs at its next poll.
         assert!(cq.poll()?.is_none());
-        Ok(Self { qps, srq, cq, pd, adapter })
+        Ok(Self { qps, ud, ah, srq, cq, pd, adapter })
     }
 }

@@ -13,6 +13,8 @@ pub const BATCH: usize = 256;
 /// The requests that share a doorbell, or a CQE.
 const CHAIN: usize = 16;
 const MESSAGE_BYTES: usize = 64;
+const SGES: usize = 2;
+const QKEY: u32 = 0x1111_1111;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Layer {
@@ -25,11 +27,24 @@ pub enum Layer {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Work {
     Write,
+    WriteImmediate,
+    Read,
+    FetchAdd,
+    SendTwoSges,
+    Datagram,
     Inline,
     /// Writes, of which only the last of each chain is signalled.
     Chain,
     Receive,
+    ReceiveTwoSges,
     SharedReceive,
+}
+
+impl Work {
+    /// The doorbells of one round.
+    const fn calls(self) -> usize {
+        if let Self::Chain = self { BATCH / CHAIN } else { BATCH }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -44,11 +59,17 @@ pub enum Row {
     TwoThreads,
 }
 
-pub const ROWS: [(&str, Row); 15] = [
+pub const ROWS: [(&str, Row); 21] = [
     ("post_write", Row::Post(Work::Write)),
+    ("post_write_imm", Row::Post(Work::WriteImmediate)),
+    ("post_read", Row::Post(Work::Read)),
+    ("post_fetch_add", Row::Post(Work::FetchAdd)),
+    ("post_send_2_sges", Row::Post(Work::SendTwoSges)),
+    ("post_datagram", Row::Post(Work::Datagram)),
     ("post_inline_64", Row::Post(Work::Inline)),
     ("post_chain_16", Row::Post(Work::Chain)),
     ("post_recv", Row::Post(Work::Receive)),
+    ("post_recv_2_sges", Row::Post(Work::ReceiveTwoSges)),
     ("post_srq_recv", Row::Post(Work::SharedReceive)),
     ("poll_send_1", Row::PollSingly),
     ("poll_send_16", Row::Poll(Work::Write)),
@@ -65,7 +86,9 @@ pub const ROWS: [(&str, Row); 15] = [
 /// What requests are made of. Each is read again for every request.
 #[derive(Clone, Copy)]
 struct Inputs {
-    sge: Sge,
+    sges: [Sge; SGES],
+    immediate: u32,
+    qp_number: u32,
     remote: Remote,
     bytes: [u8; MESSAGE_BYTES],
 }
@@ -73,7 +96,9 @@ struct Inputs {
 impl Inputs {
     /// No data moves, so the addresses and keys need name nothing.
     const ANY: Self = Self {
-        sge: Sge { address: 0x10_0000, length: MESSAGE_BYTES as u32, lkey: 0x100 },
+        sges: [Sge { address: 0x10_0000, length: MESSAGE_BYTES as u32, lkey: 0x100 }; SGES],
+        immediate: 5,
+        qp_number: 0x300,
         remote: Remote { address: 0x20_0000, rkey: 0x200 },
         bytes: [1; MESSAGE_BYTES],
     };

@@ -79,7 +79,7 @@ impl Bare {
 
     #[inline(always)]
     fn sge(&self) -> [Slot; 1] {
-        let sge = self.inputs.sge;
+        let [sge, ..] = self.inputs.sges;
         [[sge.address, u64::from(sge.lkey) | u64::from(sge.length) << 32]]
     }
 
@@ -138,7 +138,8 @@ impl Bare {
 
     #[inline(always)]
     fn write<const VARIABLE: bool>(&mut self, id: usize, flags: u8) {
-        self.send::<VARIABLE, 1>(id, (wqe_type::WRITE, flags), self.inputs.sge.length, self.sge());
+        let length = self.inputs.sges[0].length;
+        self.send::<VARIABLE, 1>(id, (wqe_type::WRITE, flags), length, self.sge());
     }
 
     #[inline(always)]
@@ -172,17 +173,18 @@ impl Bare {
                 }
                 bare.ring_for_sends::<VARIABLE>();
             }),
-            Work::Receive | Work::SharedReceive => time(self, BATCH, |bare, id| {
+            Work::Receive => time(self, BATCH, |bare, id| {
                 let control = control(wqe_type::RECEIVE, 0, HEADER_SLOTS + 1);
                 let header = [[control, bare.position.into()], [0; 2]];
                 bare.put(header, bare.sge(), [id as u64, 0], bare.entry_slots);
                 bare.ring(bare.position);
             }),
+            _ => unreachable!("it has no bare loop"),
         }
     }
 }
 
-/// There is no bare loop for polls, nor for an SRQ.
+/// Only the main posts have a bare loop.
 pub fn rounds(profile: Profile, row: Row, rounds: usize) -> Option<Vec<Duration>> {
     let Row::Post(work @ (Work::Write | Work::Inline | Work::Chain | Work::Receive)) = row else {
         return None;

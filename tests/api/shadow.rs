@@ -19,7 +19,7 @@ fn follow_the_model(mut random: Rng) {
                     // SAFETY: there is credit.
                     unsafe {
                         producer.next_record().write(id);
-                        producer.push(producer.position(), Some(token.clone()));
+                        producer.push(Some(token.clone()));
                     }
                     staged.push(id);
                 }

@@ -261,9 +261,11 @@ pub fn rounds<const SAFE: bool>(profile: Profile, row: Row, rounds: usize) -> Ve
     let Rig { mut qps, ud, ah, srq, cq, pd, adapter } = Rig::new(profile, row).unwrap();
     let buffers = || pd.buffers(2 * BATCH, MESSAGE_BYTES).unwrap();
     let pool = match row {
-        Row::Post(Work::SendTwoSges | Work::ReceiveTwoSges) => {
-            buffers().into_iter().zip(buffers()).map(|(first, second)| first.chain(second)).collect()
-        }
+        Row::Post(Work::SendTwoSges | Work::ReceiveTwoSges) => buffers()
+            .into_iter()
+            .zip(buffers())
+            .map(|(first, second)| first.chain(second))
+            .collect(),
         _ => buffers(),
     };
     let mut bench = Bench::<SAFE> {

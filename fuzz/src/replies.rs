@@ -123,7 +123,8 @@ impl AsFd for Kernel {
     }
 }
 
-impl DeviceFile for Kernel {
+// SAFETY: it writes only to replies, its descriptors and mappings are real, and it has no NIC.
+unsafe impl DeviceFile for Kernel {
     /// Only GET_CONTEXT comes this way, since this kernel has the ioctl.
     unsafe fn write(&self, command: &[u8]) -> io::Result<()> {
         let (header, body) = CommandHeader::read_from_prefix(command).unwrap();

@@ -23,7 +23,12 @@ pub trait Host: Send + Sync {
 /// An open device node. Errors carry the kernel's errno, and dropping it is `close`.
 ///
 /// The descriptor is for `poll` and `O_NONBLOCK` only: commands go through the methods.
-pub trait DeviceFile: AsFd + Send + Sync {
+///
+/// # Safety
+/// It must act as the kernel and the NIC do, since the library lends it memory on its word. It may
+/// touch only what a command names, and leave that alone once it has said that the object is stopped
+/// or destroyed. A descriptor in a reply must be newly opened, and a mapping as long as was asked.
+pub unsafe trait DeviceFile: AsFd + Send + Sync {
     /// `write(2)` of one whole command.
     ///
     /// # Safety

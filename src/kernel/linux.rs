@@ -41,7 +41,8 @@ impl<F: AsFd> AsFd for Node<F> {
     }
 }
 
-impl<F: AsFd + Send + Sync> DeviceFile for Node<F> {
+// SAFETY: it is the kernel.
+unsafe impl<F: AsFd + Send + Sync> DeviceFile for Node<F> {
     unsafe fn write(&self, command: &[u8]) -> io::Result<()> {
         let fd = self.as_fd().as_raw_fd();
         // SAFETY: the slice is readable, and the caller vouches for the addresses in it.

@@ -76,7 +76,8 @@ impl AsFd for OneWay {
     }
 }
 
-impl DeviceFile for OneWay {
+// SAFETY: a command either reaches the kernel or fails.
+unsafe impl DeviceFile for OneWay {
     unsafe fn write(&self, command: &[u8]) -> io::Result<()> {
         let opens = command.starts_with(&command::GET_CONTEXT.to_ne_bytes());
         assert!(opens || !self.by_ioctl, "the kernel's ioctl was not noticed");

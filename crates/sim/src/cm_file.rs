@@ -43,7 +43,8 @@ fn receive(socket: &UnixDatagram, flags: libc::c_int) -> io::Result<()> {
     if length < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-impl DeviceFile for CmFile {
+// SAFETY: it touches only the reply and the option that a command names.
+unsafe impl DeviceFile for CmFile {
     unsafe fn write(&self, command: &[u8]) -> io::Result<()> {
         // SAFETY: our caller promises the same.
         let caller = unsafe { Caller::vouch() };

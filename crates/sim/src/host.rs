@@ -108,7 +108,8 @@ impl VerbsFile {
     }
 }
 
-impl DeviceFile for VerbsFile {
+// SAFETY: the NIC reaches memory only through regions and queues, which the commands make and end.
+unsafe impl DeviceFile for VerbsFile {
     unsafe fn write(&self, command: &[u8]) -> io::Result<()> {
         // SAFETY: our caller promises the same.
         let caller = unsafe { Caller::vouch() };

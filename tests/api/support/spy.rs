@@ -96,7 +96,8 @@ impl AsFd for Spy<Box<dyn DeviceFile>> {
     }
 }
 
-impl DeviceFile for Spy<Box<dyn DeviceFile>> {
+// SAFETY: a command either reaches the adapter or fails.
+unsafe impl DeviceFile for Spy<Box<dyn DeviceFile>> {
     unsafe fn write(&self, command: &[u8]) -> io::Result<()> {
         COMMANDS.set(COMMANDS.get() + 1);
         // SAFETY: passed on to the caller.

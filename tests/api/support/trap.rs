@@ -73,7 +73,8 @@ impl AsFd for Trap<Box<dyn DeviceFile>> {
     }
 }
 
-impl DeviceFile for Trap<Box<dyn DeviceFile>> {
+// SAFETY: every command reaches the adapter.
+unsafe impl DeviceFile for Trap<Box<dyn DeviceFile>> {
     unsafe fn write(&self, command: &[u8]) -> io::Result<()> {
         // SAFETY: passed on to the caller.
         unsafe { self.0.write(command) }

@@ -187,6 +187,7 @@ unsafe impl<P: IntoIterator<Item: Into<Piece>> + Copy> Payload for Inline<P> {
             unsafe { copy_short(start, to.cast::<u8>().add(length), bytes) };
             length += bytes;
         }
+        #[expect(clippy::manual_div_ceil, reason = "that takes three instructions more")]
         let slots = length.next_multiple_of(SLOT_BYTES as usize) / SLOT_BYTES as usize;
         Ok(Written { slots, length: length as u64 })
     }

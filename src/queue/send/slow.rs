@@ -66,8 +66,9 @@ impl<T: Held> SendRing<T> {
             wqe.write(self.read_header(index).fields());
             let begun = Begun { wqe, record, wqe_type: (*wqe).wqe_type };
             self.finish(begun, payload, held).map_err(refusal)?;
-            for count in 0..usize::from((*wqe).wqe_size) {
-                self.slot(index, count).write(aside[count]);
+            let slots = usize::from((*wqe).wqe_size);
+            for (count, &slot) in aside[..slots].iter().enumerate() {
+                self.slot(index, count).write(slot);
             }
         }
         if self.cursor.index >= self.entries {

@@ -24,22 +24,25 @@ const FLAGS: usize = 8;
 const UNBIASED: usize = 0;
 
 /// Who takes a lock. It is a multiple of [`FLAGS`] other than 0.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct User(usize, PhantomData<*const ()>);
+#[derive(Clone, Copy)]
+pub struct User<'a>(usize, PhantomData<*const &'a ()>);
 
-impl User {
+impl User<'static> {
     #[inline(always)]
     pub fn this_thread() -> Self {
         Self(thread_pointer(), PhantomData)
     }
+}
 
-    /// The holder of a lock's one exclusive handle, which keeps the bias on whichever thread it runs.
-    ///
-    /// # Safety
-    /// No two threads may use a lock under this name at once.
+/// A user that keeps its bias on whichever thread it is moved to. An address tells it from others.
+#[derive(Default)]
+pub struct Owner(Box<u64>);
+
+impl Owner {
+    /// A guard keeps this borrow, so the owner cannot change threads while it holds a lock.
     #[inline(always)]
-    pub unsafe fn owner() -> Self {
-        Self(FLAGS, PhantomData)
+    pub fn user(&mut self) -> User<'_> {
+        User((&raw const *self.0).addr(), PhantomData)
     }
 }
 
@@ -66,14 +69,14 @@ struct History {
 impl History {
     /// Counts one use. Returns whether that earns the bias.
     #[inline(always)]
-    fn count(&mut self, User(user, _): User) -> bool {
+    fn count(&mut self, User(user, _): User<'_>) -> bool {
         self.streak = if self.last_user == user { self.streak + 1 } else { 0 };
         self.last_user = user;
         self.streak >= self.needed
     }
 
     /// The index of the user's flag, if the lock can be biased to it.
-    fn grant(&mut self, User(user, _): User) -> Option<usize> {
+    fn grant(&mut self, User(user, _): User<'_>) -> Option<usize> {
         self.streak = 0;
         self.needed = (self.needed * 2).clamp(*BIAS_AFTER.start(), *BIAS_AFTER.end());
         let index = self.flag_users.iter().position(|&other| other == user || other == 0)?;
@@ -127,19 +130,19 @@ impl<T> Lock<T> {
     }
 
     #[inline(always)]
-    pub fn lock(&self, user: User) -> Guard<'_, T> {
+    pub fn lock<'a>(&'a self, user: User<'a>) -> Guard<'a, T> {
         let flag = self.enter_fast(user).unwrap_or_else(|| self.enter_slow(user));
         Guard { value: &self.value, flag }
     }
 
     /// Takes the lock if that needs no waiting and no call.
     #[inline(always)]
-    pub fn lock_fast(&self, user: User) -> Option<Guard<'_, T>> {
+    pub fn lock_fast<'a>(&'a self, user: User<'a>) -> Option<Guard<'a, T>> {
         Some(Guard { value: &self.value, flag: self.enter_fast(user)? })
     }
 
     #[inline(always)]
-    fn enter_fast(&self, user: User) -> Option<Flag<'_>> {
+    fn enter_fast(&self, user: User<'_>) -> Option<Flag<'_>> {
         let bias = self.bias.load(Relaxed);
         let Some(busy) = self.busy.get(bias ^ user.0) else {
             cold_path();
@@ -164,7 +167,7 @@ impl<T> Lock<T> {
 
     #[cold]
     #[inline(never)]
-    fn enter_slow(&self, user: User) -> Flag<'_> {
+    fn enter_slow(&self, user: User<'_>) -> Flag<'_> {
         let spin_lock = wait_for(|| self.try_spin_lock());
         // SAFETY: the spin lock is held.
         let history = unsafe { &mut *self.history.get() };
@@ -207,7 +210,7 @@ impl<T> Lock<T> {
     }
 
     /// Clears the bias, and returns what it was. The spin lock must be held.
-    fn take_bias(&self, user: User) -> usize {
+    fn take_bias(&self, user: User<'_>) -> usize {
         let bias = self.bias.load(Relaxed);
         if bias != UNBIASED {
             self.bias.store(UNBIASED, Relaxed);

@@ -1,5 +1,4 @@
 //! Completion queues, and the channels that wake their pollers.
-#![expect(unsafe_code, reason = "an exclusive borrow stands for the owner of the CQ's lock")]
 
 use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -14,7 +13,7 @@ use crate::cq::completion::WorkCompletion;
 use crate::cq::poller::Poller;
 use crate::error::{Error, Result};
 use crate::kernel::events::{Deadline, EventFile};
-use crate::queue::lock::{Guard, User};
+use crate::queue::lock::{Guard, Owner};
 use crate::resource::cq::{Cq, CqRequirements};
 
 /// Where requests come back. It has one owner, so polling takes no lock.
@@ -23,6 +22,7 @@ use crate::resource::cq::{Cq, CqRequirements};
 /// QP, which the adapter uses when that fails. Otherwise it overflows.
 pub struct CompletionQueue {
     pub(super) cq: Arc<Cq<Loan>>,
+    owner: Owner,
     channel: Option<CompletionChannel>,
     context: Context,
 }
@@ -97,7 +97,7 @@ impl CompletionQueue {
         let wanted = CqRequirements { depth, channel: fd, vector, user_handle, allocator: None };
         let cq = Cq::create(context.resources(), &wanted)?;
         context.async_events().watch(user_handle, &cq);
-        Ok(Self { cq, channel, context: context.clone() })
+        Ok(Self { cq, owner: Owner::default(), channel, context: context.clone() })
     }
 
     /// The number by which events name it.
@@ -126,8 +126,7 @@ impl CompletionQueue {
             return Ok(None);
         }
         let mut found = None;
-        // SAFETY: the borrow is exclusive, and the guard ends before it.
-        if let Some(mut poller) = self.cq.poller.lock_fast(unsafe { User::owner() }) {
+        if let Some(mut poller) = self.cq.poller.lock_fast(self.owner.user()) {
             poller.poll_fast(
                 #[inline(always)]
                 |wc| {
@@ -150,8 +149,7 @@ impl CompletionQueue {
     }
 
     fn poller(&mut self) -> Guard<'_, Poller<Loan>> {
-        // SAFETY: the borrow is exclusive, and the guard ends before it.
-        self.cq.poller.lock(unsafe { User::owner() })
+        self.cq.poller.lock(self.owner.user())
     }
 
     /// The next completion, or `None` if none comes in time.

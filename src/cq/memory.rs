@@ -7,11 +7,13 @@ use parking_lot::Mutex;
 
 use super::ring::{CqRing, Head};
 use crate::abi::hardware::Cqe;
-use crate::driver::Driver;
+use crate::abi::uverbs::CreateCq;
+use crate::driver::{Driver, NewQueue};
 use crate::error::Result;
 use crate::kernel::object::Object;
-use crate::queue::doorbell::Doorbell;
-use crate::queue::memory::Pages;
+use crate::kernel::pages::TogglePage;
+use crate::queue::doorbell::{Doorbell, DoorbellPage};
+use crate::queue::memory::{Allocator, Pages, ensure_heap_room};
 use crate::queue::size::CqSize;
 
 /// A ring that has been left keeps its addresses, because another thread may peek at it without the
@@ -25,17 +27,25 @@ pub struct CqMemory {
 }
 
 impl CqMemory {
-    /// # Safety
-    /// The pages must be the CQ's new ring, of this size, and the memory must outlive the `CqRing`.
-    pub(crate) unsafe fn new(
-        driver: Arc<dyn Driver>,
-        (object, id): (Object, u32),
-        (pages, size): (Arc<Pages>, CqSize),
-        doorbell: Doorbell,
-    ) -> (Self, CqRing) {
-        // SAFETY: passed on to the caller.
+    /// Makes the CQ in the kernel, and the ring for its poller.
+    pub(crate) fn create(
+        driver: &Arc<dyn Driver>,
+        request: CreateCq,
+        size: CqSize,
+        allocator: Option<&dyn Allocator>,
+        doorbells: &Arc<DoorbellPage>,
+    ) -> Result<(Self, CqRing, Option<TogglePage>)> {
+        let bytes = size.entries as usize * size_of::<Cqe>();
+        let pages = Arc::new(Pages::new("create_cq", bytes, allocator)?);
+        ensure_heap_room("create_cq", 0)?;
+        // SAFETY: the ring has the size that goes with the request.
+        let NewQueue { object, id, toggle_page, doorbell_copy } =
+            unsafe { driver.create_cq(&CreateCq { cqe: size.request, ..request }, &pages) }?;
+        let doorbell = Doorbell::new(doorbells.clone()).with_copy(doorbell_copy);
+        // SAFETY: the pages are the new ring, and the poller keeps this memory.
         let ring = unsafe { CqRing::new(pages.start(), size, id, doorbell) };
-        (Self { object, driver, head: ring.head().clone(), rings: Mutex::new(vec![pages]) }, ring)
+        let (driver, head, rings) = (driver.clone(), ring.head().clone(), Mutex::new(vec![pages]));
+        Ok((Self { object, driver, head, rings }, ring, toggle_page))
     }
 
     /// Whether the ring has no CQE, at a moment when `also` was true as well. It takes no lock.

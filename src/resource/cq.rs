@@ -1,5 +1,4 @@
 //! A completion queue, as its QPs see it.
-#![expect(unsafe_code, reason = "gives a ring to the kernel")]
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -7,18 +6,16 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::context::Context;
-use crate::abi::hardware::Cqe;
 use crate::abi::uverbs::{CreateCq, event};
 use crate::cq::commands::{Commands, flag};
 use crate::cq::memory::CqMemory;
 use crate::cq::poller::{Poller, Shared};
 use crate::cq::work_queue::QpHandle;
-use crate::driver::NewQueue;
 use crate::error::{Error, Result, within};
 use crate::kernel::object::Object;
-use crate::queue::doorbell::{Doorbell, DoorbellPage};
+use crate::queue::doorbell::DoorbellPage;
 use crate::queue::lock::Lock;
-use crate::queue::memory::{Allocator, Pages, ensure_heap_room};
+use crate::queue::memory::Allocator;
 use crate::queue::shadow::Held;
 
 const VERB: &str = "create_cq";
@@ -59,24 +56,15 @@ impl<T: Held> Cq<T> {
             0..=context.completion_vectors.saturating_sub(1),
         )?;
         let doorbells = context.doorbells()?.page;
-        let bytes = size.entries as usize * size_of::<Cqe>();
-        let pages = Arc::new(Pages::new(VERB, bytes, wanted.allocator)?);
-        ensure_heap_room(VERB, 0)?;
         let request = CreateCq {
             user_handle: wanted.user_handle,
-            cqe: size.request,
             comp_vector: wanted.vector,
             comp_channel: wanted.channel.unwrap_or(-1),
             ..Default::default()
         };
-        // SAFETY: the ring has the size that goes with the request.
-        let NewQueue { object, id, toggle_page, doorbell_copy } =
-            unsafe { context.driver.create_cq(&request, &pages) }?;
-        let (driver, doorbell) =
-            (context.driver.clone(), Doorbell::new(doorbells.clone()).with_copy(doorbell_copy));
-        // SAFETY: the pages are the new ring, and the poller keeps their memory.
-        let (memory, ring) =
-            unsafe { CqMemory::new(driver, (object, id), (pages, size), doorbell) };
+        let (memory, ring, toggle_page) =
+            CqMemory::create(&context.driver, request, size, wanted.allocator, &doorbells)?;
+        let id = ring.id();
         let flags = if doorbells.callback.is_some() { flag::SOFTWARE } else { 0 };
         let shared = Arc::new(Shared { commands: Commands::new(flags), memory });
         let poller = Lock::new(Poller::new(shared.clone(), ring, toggle_page));

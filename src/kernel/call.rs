@@ -1,12 +1,9 @@
-//! Builds and issues one uverbs ioctl.
-#![expect(unsafe_code, reason = "attributes carry pointers")]
+//! Lays out one uverbs ioctl.
 
-use std::io;
 use std::marker::PhantomData;
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::boundary::DeviceFile;
 use crate::abi::ioctl::{self, Attribute, Header, Method};
 
 const MAX_ATTRIBUTES: usize = 9;
@@ -71,17 +68,17 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Makes the call, and returns the handle of what it created, if anything.
-    ///
-    /// # Safety
-    /// Addresses inside the inputs must be valid for what the method does with them.
-    pub unsafe fn make(mut self, file: &dyn DeviceFile, driver_id: u32) -> io::Result<u32> {
+    /// The ioctl's argument, whose attributes point at what `self` borrows.
+    pub(super) fn argument(&mut self, driver_id: u32) -> &mut [u8] {
         let header = &mut self.request.header;
         let length = size_of::<Header>() + usize::from(header.num_attrs) * size_of::<Attribute>();
         header.length = length as u16;
         header.driver_id = driver_id;
-        // SAFETY: the attributes point at what `self` borrows; the caller vouches for the rest.
-        unsafe { file.ioctl(&mut self.request.as_mut_bytes()[..length]) }?;
-        Ok(self.request.attributes[0].data as u32)
+        &mut self.request.as_mut_bytes()[..length]
+    }
+
+    /// The handle of what the call has created.
+    pub(super) fn created(&self) -> u32 {
+        self.request.attributes[0].data as u32
     }
 }

@@ -23,17 +23,6 @@ pub struct DmaBuf<'a> {
 }
 
 impl Uverbs {
-    /// Issues a command that has no driver's part and holds no address.
-    fn plain<R: Reply>(
-        &self,
-        verb: &'static str,
-        command: u32,
-        request: &(impl Request + ?Sized),
-    ) -> Result<R> {
-        // SAFETY: the callers, all in this file, pass no address.
-        unsafe { self.execute(verb, command, request, &()) }.map(|(reply, ())| reply)
-    }
-
     fn own(self: &Arc<Self>, kind: Kind, handle: u32) -> Object {
         Object::new(self.clone(), kind, handle)
     }

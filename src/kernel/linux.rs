@@ -5,6 +5,7 @@ use std::fs::{self, OpenOptions};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
+use std::time::Duration;
 
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -94,4 +95,25 @@ impl DoorbellCallback for Shim {
 pub fn page_size() -> usize {
     // SAFETY: `sysconf` touches no memory of ours.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+pub fn set_nonblocking(fd: BorrowedFd<'_>) -> io::Result<()> {
+    let fd = fd.as_raw_fd();
+    // SAFETY: these commands touch no memory.
+    let status = unsafe {
+        libc::fcntl(fd, libc::F_SETFL, libc::fcntl(fd, libc::F_GETFL) | libc::O_NONBLOCK)
+    };
+    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Sleeps until `fd` has input, a signal comes, or the time is up.
+pub fn poll_input(fd: BorrowedFd<'_>, timeout: Duration) -> io::Result<()> {
+    let milliseconds = timeout.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX);
+    let mut watched = libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+    // SAFETY: the array has the one entry.
+    let failed = unsafe { libc::poll(&raw mut watched, 1, milliseconds) } < 0;
+    match failed.then(io::Error::last_os_error) {
+        Some(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
+        _ => Ok(()),
+    }
 }

@@ -9,6 +9,5 @@ pub mod linux;
 pub mod object;
 pub mod pages;
 pub mod rdma_cm;
-#[cfg(feature = "tokio")]
 mod readiness;
 pub mod uverbs;

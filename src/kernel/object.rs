@@ -1,14 +1,12 @@
 //! Owns an object in the kernel, and destroys it exactly once.
-#![expect(unsafe_code, reason = "issues commands")]
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
-use super::call::Call;
-use super::uverbs::{Reply, Request, Uverbs};
-use crate::abi::ioctl::{DRIVER_NAMESPACE, Method};
+use super::uverbs::Uverbs;
+use crate::abi::ioctl::Method;
 use crate::abi::uverbs::{command::*, *};
 use crate::error::{Error, Result};
 
@@ -125,12 +123,13 @@ impl Object {
     }
 
     fn ask_kernel(&self) -> Result<EventCounts> {
-        let handle = self.handle;
+        let (uverbs, handle) = (&self.uverbs, self.handle);
         let without_events = |outcome: Result<()>| outcome.map(|()| EventCounts::default());
-        let silent = |verb, command| without_events(self.issue(verb, command, &Handle { handle }));
+        let silent =
+            |verb, command| without_events(uverbs.plain(verb, command, &Handle { handle }));
         let with_reply = HandleWithReply { handle, ..Default::default() };
         let counted = |verb, command| {
-            let Destroyed { events_reported } = self.issue(verb, command, &with_reply)?;
+            let Destroyed { events_reported } = uverbs.plain(verb, command, &with_reply)?;
             Ok(EventCounts { completion: 0, asynchronous: events_reported })
         };
         match self.kind {
@@ -140,7 +139,7 @@ impl Object {
             Kind::Qp => counted("destroy_qp", DESTROY_QP),
             Kind::Srq => counted("destroy_srq", DESTROY_SRQ),
             Kind::Cq => {
-                let reply: DestroyCqReply = self.issue("destroy_cq", DESTROY_CQ, &with_reply)?;
+                let reply: DestroyCqReply = uverbs.plain("destroy_cq", DESTROY_CQ, &with_reply)?;
                 Ok(EventCounts {
                     completion: reply.comp_events_reported,
                     asynchronous: reply.async_events_reported,
@@ -148,19 +147,10 @@ impl Object {
             }
             Kind::Flow => {
                 let request = Flow { comp_mask: 0, flow_handle: handle };
-                without_events(self.issue("destroy_flow", EX_DESTROY_FLOW, &request))
+                without_events(uverbs.plain("destroy_flow", EX_DESTROY_FLOW, &request))
             }
-            Kind::Driver(destroy) => {
-                let call = Call::new(destroy).object(DRIVER_NAMESPACE, handle);
-                // SAFETY: the call holds no address.
-                without_events(unsafe { self.uverbs.call("release_page", call) }.map(drop))
-            }
+            Kind::Driver(destroy) => without_events(uverbs.destroy_by_method(destroy, handle)),
         }
-    }
-
-    fn issue<R: Reply>(&self, verb: &'static str, command: u32, body: &impl Request) -> Result<R> {
-        // SAFETY: a command that destroys holds no address.
-        unsafe { self.uverbs.execute(verb, command, body, &()) }.map(|(reply, ())| reply)
     }
 }
 
@@ -182,9 +172,8 @@ impl Uverbs {
 
     /// Whether the device is gone, by a command that needs no firmware.
     pub fn is_removed(&self) -> bool {
-        // SAFETY: the request holds no address.
-        let outcome: Result<(QueryDeviceReply, ())> =
-            unsafe { self.execute("query_device", QUERY_DEVICE, &Bare::default(), &()) };
+        let outcome =
+            self.plain::<QueryDeviceReply>("query_device", QUERY_DEVICE, &Bare::default());
         outcome.is_err_and(|error| error.errno() == libc::EIO)
     }
 }

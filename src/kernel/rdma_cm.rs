@@ -9,7 +9,9 @@ use std::sync::Arc;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::boundary::{DeviceFile, Host};
-use super::events::{Deadline, set_nonblocking, wait_readable};
+use super::events::{Deadline, wait_readable};
+use super::linux::set_nonblocking;
+use super::readiness::Watched;
 use crate::abi::qp_state::QpState;
 use crate::abi::rdma_cm::{command::*, *};
 
@@ -18,13 +20,13 @@ const UID: u64 = 1;
 /// How long the kernel may take to find the peer's link address, and then the path.
 const RESOLVE_TIMEOUT_MS: u32 = 2000;
 
-struct Channel(Box<dyn DeviceFile>);
+struct Channel(Watched<Box<dyn DeviceFile>>);
 
 impl Channel {
     fn open(host: &dyn Host) -> io::Result<Self> {
         let file = host.open(NODE)?;
         set_nonblocking(file.as_fd())?;
-        Ok(Self(file))
+        Ok(Self(Watched::new(file)))
     }
 
     /// Issues the command that `body` makes, given the address of the reply.
@@ -40,7 +42,7 @@ impl Channel {
         let (in_size, out_size) = (size_of::<B>() as u16, size_of::<R>() as u16);
         let header = CommandHeader { command, in_size, out_size };
         // SAFETY: the kernel stores at most `out_size` bytes in `reply`, and any bytes will do.
-        unsafe { self.0.write(&[header.as_bytes(), body.as_bytes()].concat()) }?;
+        unsafe { self.0.file().write(&[header.as_bytes(), body.as_bytes()].concat()) }?;
         Ok(reply)
     }
 
@@ -58,8 +60,6 @@ impl Channel {
 ///
 /// It has a file to itself, so every event there is its own, and closing the file destroys it.
 pub struct CmId {
-    #[cfg(feature = "tokio")]
-    readiness: super::readiness::Readiness,
     host: Arc<dyn Host>,
     channel: Channel,
     id: u32,
@@ -74,31 +74,20 @@ impl CmId {
             port_space: port_space::TCP,
             ..CreateId::default()
         })?;
-        Ok(Self::on(host, channel, id))
-    }
-
-    fn on(host: Arc<dyn Host>, channel: Channel, id: u32) -> Self {
-        Self {
-            #[cfg(feature = "tokio")]
-            readiness: <_>::default(),
-            host,
-            channel,
-            id,
-        }
+        Ok(Self { host, channel, id })
     }
 
     /// Sleeps until there may be an event. Call it only when `next_event` has found none.
     #[cfg(feature = "tokio")]
     pub async fn readable(&self) -> io::Result<()> {
-        // SAFETY: the channel is the later field, so it is dropped last.
-        unsafe { self.readiness.readable(self.as_fd()) }.await
+        self.channel.0.readable().await
     }
 
     /// Takes over the new ID of a listener's `CONNECT_REQUEST` event, or else refuses the request.
     pub fn adopt(&self, id: u32) -> io::Result<Self> {
         let migrate = |channel: Channel| {
             channel.query::<EventCount>(MIGRATE_ID, id, self.as_fd().as_raw_fd() as u32)?;
-            Ok(Self::on(self.host.clone(), channel, id))
+            Ok(Self { host: self.host.clone(), channel, id })
         };
         let destroy = |_: &_| _ = self.channel.query::<EventCount>(DESTROY_ID, id, 0);
         Channel::open(&*self.host).and_then(migrate).inspect_err(destroy)
@@ -194,6 +183,6 @@ impl CmId {
 
 impl AsFd for CmId {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.channel.0.as_fd()
+        self.channel.0.file().as_fd()
     }
 }

@@ -1,55 +1,68 @@
-//! A descriptor's registration with tokio, which is made at the first wait and then kept.
-#![expect(unsafe_code, reason = "registers descriptors with the runtime")]
+//! A file that tokio can wait for. It is registered at the first wait, and then stays so.
 
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
-use std::sync::Arc;
-use std::{io, process};
-
-use parking_lot::Mutex;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
-use tokio::runtime::{Handle, Id};
-
-#[derive(Default)]
-pub struct Readiness(Mutex<Option<Registration>>);
-
-struct Registration {
-    watched: Arc<AsyncFd<RawFd>>,
-    runtime: Id,
-    process: u32,
+pub struct Watched<F> {
+    /// It comes first, so that it is dropped while the file is still open.
+    #[cfg(feature = "tokio")]
+    registration: parking_lot::Mutex<Option<runtime::Registration>>,
+    file: F,
 }
 
-impl Readiness {
-    /// Sleeps until `fd` has had new input. The caller must first read until that would block.
-    ///
-    /// # Safety
-    /// `fd` must be the same at each call, and stay open until `self` is dropped.
-    pub async unsafe fn readable(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
-        let watched = {
-            let (mut kept, runtime) = (self.0.lock(), Handle::current().id());
-            match kept.as_ref().filter(|kept| kept.runtime == runtime) {
-                Some(kept) => kept.watched.clone(),
-                None => {
-                    // SAFETY: passed on to the caller.
-                    let watched = Arc::new(unsafe {
-                        AsyncFd::register_with_interest(fd.as_raw_fd(), Interest::READABLE)
-                    }?);
-                    kept.insert(Registration { watched, runtime, process: process::id() })
-                        .watched
-                        .clone()
-                }
-            }
-        };
-        watched.readable().await?.clear_ready();
-        Ok(())
+impl<F> Watched<F> {
+    pub fn new(file: F) -> Self {
+        Self {
+            #[cfg(feature = "tokio")]
+            registration: <_>::default(),
+            file,
+        }
+    }
+
+    pub fn file(&self) -> &F {
+        &self.file
     }
 }
 
-impl Drop for Registration {
-    /// A forked child shares the epoll instance, and must not take its parent's descriptor off that.
-    fn drop(&mut self) {
-        if self.process != process::id() {
-            std::mem::forget(self.watched.clone());
+#[cfg(feature = "tokio")]
+#[expect(unsafe_code, reason = "registers descriptors with the runtime")]
+mod runtime {
+    use std::os::fd::{AsFd, AsRawFd, RawFd};
+    use std::sync::Arc;
+    use std::{io, process};
+
+    use tokio::io::Interest;
+    use tokio::io::unix::AsyncFd;
+    use tokio::runtime::{Handle, Id};
+
+    pub struct Registration {
+        fd: Arc<AsyncFd<RawFd>>,
+        runtime: Id,
+        process: u32,
+    }
+
+    impl<F: AsFd> super::Watched<F> {
+        /// Sleeps until the file has had new input. The caller must first read until that would block.
+        pub async fn readable(&self) -> io::Result<()> {
+            self.register()?.readable().await?.clear_ready();
+            Ok(())
+        }
+
+        fn register(&self) -> io::Result<Arc<AsyncFd<RawFd>>> {
+            let (mut kept, runtime) = (self.registration.lock(), Handle::current().id());
+            if let Some(kept) = kept.as_ref().filter(|kept| kept.runtime == runtime) {
+                return Ok(kept.fd.clone());
+            }
+            let fd = self.file.as_fd().as_raw_fd();
+            // SAFETY: the file outlives the registration, and every wait borrows it.
+            let fd = Arc::new(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?);
+            Ok(kept.insert(Registration { fd, runtime, process: process::id() }).fd.clone())
+        }
+    }
+
+    impl Drop for Registration {
+        /// A forked child shares the epoll instance, and must leave its parent's descriptor on that.
+        fn drop(&mut self) {
+            if self.process != process::id() {
+                std::mem::forget(self.fd.clone());
+            }
         }
     }
 }

@@ -9,7 +9,7 @@ use super::boundary::DeviceFile;
 use super::call::Call;
 use super::linux::page_size;
 use super::pages::Page;
-use crate::abi::ioctl::invoke_write;
+use crate::abi::ioctl::{DRIVER_NAMESPACE, Method, invoke_write};
 use crate::abi::uverbs::{CommandHeader, ExtendedHeader, command};
 use crate::error::{Error, Result};
 
@@ -31,10 +31,10 @@ pub struct Uverbs {
 impl Uverbs {
     pub fn new(file: Box<dyn DeviceFile>, driver_id: u32) -> Self {
         // A kernel that has the method finds this command too short; others do not get that far.
-        let probe = Call::new(invoke_write::METHOD)
+        let mut probe = Call::new(invoke_write::METHOD)
             .constant(invoke_write::COMMAND, command::QUERY_DEVICE.into());
         // SAFETY: the call holds no address.
-        let answer = unsafe { probe.make(&*file, driver_id) };
+        let answer = unsafe { file.ioctl(probe.argument(driver_id)) };
         let by_ioctl = answer.is_err_and(|error| error.raw_os_error() == Some(libc::ENOSPC));
         Self { file, driver_id, by_ioctl }
     }
@@ -47,11 +47,14 @@ impl Uverbs {
         self.file.map(offset, page_size(), writable).map(Page::from).map_err(Error::kernel(verb))
     }
 
+    /// Makes the call, and returns the handle of what it created, if anything.
+    ///
     /// # Safety
-    /// As for [`Call::make`].
-    pub(crate) unsafe fn call(&self, verb: &'static str, call: Call<'_>) -> Result<u32> {
-        // SAFETY: passed on to the caller.
-        unsafe { call.make(self.file(), self.driver_id) }.map_err(Error::kernel(verb))
+    /// Addresses inside the inputs must be valid for what the method does with them.
+    pub(crate) unsafe fn call(&self, verb: &'static str, mut call: Call<'_>) -> Result<u32> {
+        // SAFETY: the call borrows its attributes; the caller vouches for the rest.
+        unsafe { self.file.ioctl(call.argument(self.driver_id)) }.map_err(Error::kernel(verb))?;
+        Ok(call.created())
     }
 
     /// Issues a command and returns the shared and the driver's part of the reply.
@@ -75,6 +78,24 @@ impl Uverbs {
         outcome.map(|()| replies).map_err(Error::kernel(verb))
     }
 
+    /// Issues a command that has no driver's part and holds no address.
+    pub(super) fn plain<R: Reply>(
+        &self,
+        verb: &'static str,
+        command: u32,
+        request: &(impl Request + ?Sized),
+    ) -> Result<R> {
+        // SAFETY: the callers, in `commands` and `object`, pass no address.
+        unsafe { self.execute(verb, command, request, &()) }.map(|(reply, ())| reply)
+    }
+
+    /// Destroys one of the driver's own objects.
+    pub(super) fn destroy_by_method(&self, destroy: Method, handle: u32) -> Result<()> {
+        let call = Call::new(destroy).object(DRIVER_NAMESPACE, handle);
+        // SAFETY: the call holds no address.
+        unsafe { self.call("release_page", call) }.map(drop)
+    }
+
     unsafe fn exchange(
         &self,
         command: u32,
@@ -85,14 +106,14 @@ impl Uverbs {
         // In Linux 6.16 and 7.3, GET_CONTEXT takes INVOKE_WRITE's command attribute for a list of
         // descriptors, and fails.
         if self.by_ioctl && command != command::GET_CONTEXT {
-            let call = Call::new(invoke_write::METHOD)
+            let mut call = Call::new(invoke_write::METHOD)
                 .constant(invoke_write::COMMAND, command.into())
                 .input(invoke_write::CORE_IN, requests[0])
                 .output(invoke_write::CORE_OUT, reply)
                 .input(invoke_write::DRIVER_IN, requests[1])
                 .output(invoke_write::DRIVER_OUT, driver_reply);
             // SAFETY: passed on to the caller.
-            return unsafe { call.make(file, self.driver_id) }.map(drop);
+            return unsafe { file.ioctl(call.argument(self.driver_id)) };
         }
         let mut joined = vec![0; reply.len() + driver_reply.len()];
         let message = frame(command, requests, &mut joined, reply.len());

@@ -172,17 +172,19 @@ unsafe extern "C" fn start_slow(qp: *mut ibv_qp_ex) {
 unsafe extern "C" fn wr_complete(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the QP is live, and in a batch.
     let Sending { ring, batch, .. } = unsafe { sending(qp) };
-    if batch.lacks.is_empty() && batch.error == 0 && ring.has_staged() && ring.commit_fast() {
+    let is_whole = batch.lacks.is_empty() && batch.error == 0 && ring.has_staged();
+    if is_whole && ring.commit_fast() {
         batch.lock.take();
         return 0;
     }
     // SAFETY: it still is.
-    unsafe { complete_slow(qp) }
+    unsafe { complete_slow(qp, is_whole) }
 }
 
+/// If the batch `is_whole`, the fast path has begun to commit it, and it no longer counts as staged.
 #[cold]
 #[inline(never)]
-unsafe extern "C" fn complete_slow(qp: *mut ibv_qp_ex) -> c_int {
+unsafe extern "C" fn complete_slow(qp: *mut ibv_qp_ex, is_whole: bool) -> c_int {
     // SAFETY: the QP is live, and in a batch.
     let sending = unsafe { sending(qp) };
     let _lock = sending.batch.lock.take();
@@ -190,7 +192,7 @@ unsafe extern "C" fn complete_slow(qp: *mut ibv_qp_ex) -> c_int {
     if sending.batch.error != 0 {
         return sending.roll_back();
     }
-    if sending.ring.has_staged() {
+    if is_whole || sending.ring.has_staged() {
         sending.ring.commit();
     }
     0

@@ -89,3 +89,13 @@ fn each_device_has_its_own_name_guid_and_pci_address_even_with_one_mac() {
 fn selftest_passes_with_the_gid_table_and_the_mtu_of_hardware() {
     run_in_network(&Sandbox::new(), Setup::DEFAULT, "./bnxt-re selftest");
 }
+
+#[test]
+fn many_networks_leave_little_in_the_meeting_place_and_take_no_files_from_a_running_program() {
+    let script = "cd /sys/class/infiniband/bnxt_re0
+        for n in $(seq 10 49); do
+            ip link set v1 address 02:00:00:00:00:$n; cat /sys/class/infiniband/bnxt_re1/node_guid
+        done | sort -u | wc -l
+        cat node_type; ls $BNXT_RE_DIR | grep -c tree-";
+    assert_eq!(run_in_network(&Sandbox::new(), Setup::DEFAULT, script), "40\n1: CA\n18\n");
+}

@@ -140,6 +140,8 @@ void connect_end(struct end *end, uint32_t peer)
 	};
 
 	OK(ibv_query_gid(context, PORT, gid_index, &attr.ah_attr.grh.dgid));
+	if (end->shape.destination.global.interface_id)
+		attr.ah_attr.grh.dgid = end->shape.destination;
 	for (size_t i = 0; i < COUNT(steps); i++) {
 		attr.qp_state = steps[i].state;
 		OK(ibv_modify_qp(end->qp, &attr, IBV_QP_STATE | (rc ? steps[i].rc : steps[i].ud)));

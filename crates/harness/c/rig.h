@@ -55,6 +55,8 @@ struct shape {
 	enum ibv_mtu mtu;
 	uint32_t psn;
 	uint8_t timeout;
+	/* The peer's GID. Zero stands for our own. */
+	union ibv_gid destination;
 };
 extern const struct shape RC, UD;
 

@@ -144,14 +144,15 @@ static void wrong_gid(void)
 	open_device();
 	gid_index = IPV4_GID;
 	for (size_t i = 0; i < COUNT(destinations); i++) {
-		struct pair pair = make_pair(with_timeout(8));
-		struct ibv_qp_attr attr = { .ah_attr = { .is_global = 1, .port_num = PORT,
-							 .grh = { .sgid_index = gid_index } } };
+		struct shape shape = with_timeout(i ? 8 : RC.timeout);
+		struct pair pair = { make_end(shape), make_end(shape) };
+
+		inet_pton(AF_INET6, destinations[i], &pair.a.shape.destination);
+		connect_end(&pair.a, pair.b.qp->qp_num);
+		connect_end(&pair.b, pair.a.qp->qp_num);
 		struct ibv_sge sge = span(source, 64);
 		struct ibv_send_wr wr = request(&pair.a, IBV_WR_RDMA_WRITE, i, &sge, 1);
 
-		inet_pton(AF_INET6, destinations[i], &attr.ah_attr.grh.dgid);
-		OK(ibv_modify_qp(pair.a.qp, &attr, IBV_QP_AV));
 		target[0] = 0;
 		OK(post(&pair.a, &wr));
 		EXPECT(pair.a.send_cq, i, i ? IBV_WC_RETRY_EXC_ERR : IBV_WC_SUCCESS);

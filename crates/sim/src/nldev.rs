@@ -18,6 +18,7 @@ const PORT_GET: u16 = NLDEV + 5;
 const SYS_GET: u16 = NLDEV + 6;
 const GET_CHARDEV: u16 = NLDEV + 15;
 const STAT_GET: u16 = NLDEV + 17;
+const STAT_GET_STATUS: u16 = NLDEV + 24;
 
 // `enum rdma_nldev_attr`.
 const DEV_INDEX: u16 = 1;
@@ -93,7 +94,7 @@ fn answer(
         // No QP has counters of its own.
         STAT_GET if is_dump => return Ok(Vec::new()),
         STAT_GET if find(request, STAT_RES).is_some() => identity(named()?),
-        STAT_GET => statistics(named()?),
+        STAT_GET | STAT_GET_STATUS => statistics(named()?),
         GET_CHARDEV => match find_text(request, CHARDEV_TYPE).as_deref() {
             Some("uverbs") => uverbs_node(named()?),
             Some(rdma_cm::NODE) => node(rdma_cm::NODE, rdma_cm::ABI_VERSION, model::RDMA_CM_NUMBER),

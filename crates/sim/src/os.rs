@@ -3,7 +3,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::fs::File;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::net::UnixDatagram;
 use std::sync::LazyLock;
 use std::{io, mem};
 
@@ -29,6 +30,20 @@ pub fn with_descriptor<T>(
 /// A reference of our own to the file behind a descriptor that a command names.
 pub fn duplicate(descriptor: RawFd) -> io::Result<File> {
     Ok(with_descriptor(descriptor, |file| rustix::io::fcntl_dupfd_cloexec(file, 0))?.into())
+}
+
+/// Tells this thread's network namespace from earlier ones, whose inode Linux reuses. It is 0
+/// before Linux 5.14.
+pub fn network_cookie() -> u64 {
+    let (mut cookie, mut size) = (0u64, size_of::<u64>() as libc::socklen_t);
+    if let Ok(socket) = UnixDatagram::unbound() {
+        let (fd, value) = (socket.as_raw_fd(), (&raw mut cookie).cast());
+        // SAFETY: the value has room for `size` bytes.
+        unsafe {
+            libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE, value, &raw mut size)
+        };
+    }
+    cookie
 }
 
 /// The effective user ID.

@@ -15,12 +15,13 @@ fn counter(sandbox: &Sandbox, name: &str) -> u64 {
 #[test]
 fn rdma_and_ibstat_describe_the_device() {
     let sandbox = Sandbox::with_network();
-    let cases: [(_, &[_]); 6] = [
+    let cases: [(_, &[_]); _] = [
         ("rdma link", &["link bnxt_re0/1 state ACTIVE physical_state LINK_UP netdev test0"]),
         ("rdma -j link show bnxt_re0/1", &[r#""ifname":"bnxt_re0","port":1"#]),
         ("rdma dev", &["0: bnxt_re0: node_type ca", "fw 230.0.0.0 node_guid 0014:e4ff:fe00:0001"]),
         ("rdma statistic", &["link bnxt_re0/1 rx_pkts 0 rx_bytes 0 tx_pkts 0"]),
         ("rdma statistic qp mode", &["auto off"]),
+        ("rdma statistic mode", &[]),
         ("ibstat", &["CA 'bnxt_re0'", "State: Active", "Rate: 100", "Link layer: Ethernet"]),
     ];
     for (line, facts) in cases {
@@ -71,4 +72,16 @@ fn counters_have_the_names_of_their_kernel() {
     let names = |chip| Sandbox::new().run(Provider::Ours.on(chip), &format!("ls {COUNTERS}"));
     assert!(names("p7").contains("to_retransmits"));
     assert!(names("p7-linux-2026").contains("local_ack_timeout_err"));
+}
+
+/// Linux soon gives a new network namespace the inode of one that has gone.
+#[test]
+fn a_new_container_starts_with_no_counts() {
+    let script = format!(
+        "for n in $(seq 12); do
+            unshare --map-current-user --net sh -ec 'cat {COUNTERS}/rx_pkts; ./scenarios every_gid'
+            sleep 0.1
+        done"
+    );
+    assert_eq!(shell(&Sandbox::with_c_program("scenarios"), &script), "0\n".repeat(12));
 }

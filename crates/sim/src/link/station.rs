@@ -10,6 +10,7 @@ use super::presence::Presence;
 use super::signal;
 use super::table::{MAX_STATIONS, QP_NUMBERS, StationId, StationSlot};
 use super::totals::Totals;
+use crate::os;
 
 /// QP0 and QP1 are special.
 const FIRST_QP_NUMBER: u32 = 2;
@@ -51,7 +52,9 @@ impl Station {
 
     /// The counters of the port that has this interface, or all for 0, in this network namespace.
     pub fn port_counters(&self, ifindex: u32) -> io::Result<Totals> {
-        self.fabric.totals(&format!("counters-{}-{ifindex}", network_namespace()))
+        let totals = self.fabric.totals(&format!("counters-{}-{ifindex}", network_namespace()))?;
+        self.fabric.exclusively(|| totals.reset_unless_of(os::network_cookie()))?;
+        Ok(totals)
     }
 
     pub(super) fn slot_of(&self, station: StationId) -> &StationSlot {

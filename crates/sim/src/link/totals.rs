@@ -15,7 +15,7 @@ const COLUMNS: usize = 32;
 
 type Rows = [[AtomicU64; COLUMNS]; ROWS];
 
-/// Up to 32 counters.
+/// Up to 31 counters. The last column holds their owner.
 pub struct Totals(MmapRaw);
 
 impl Totals {
@@ -42,6 +42,15 @@ impl Totals {
             if amount != 0 {
                 counter.fetch_add(amount, Relaxed);
             }
+        }
+    }
+
+    /// Starts from zero if the counts are another owner's. Callers must take turns.
+    pub fn reset_unless_of(&self, owner: u64) {
+        let recorded = &self.rows()[0][COLUMNS - 1];
+        if recorded.load(Relaxed) != owner {
+            self.rows().as_flattened().iter().for_each(|counter| counter.store(0, Relaxed));
+            recorded.store(owner, Relaxed);
         }
     }
 

@@ -7,7 +7,9 @@ use std::io::Write;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use std::{io, ptr};
 
-/// The definition of a function that ours hides, found on first use.
+/// The definition of a function that ours hides. It is found when the shim is loaded, or on an
+/// earlier use: `dlsym` would clear the program's `dlerror`, and is not safe in a signal handler or
+/// in a sanitizer's symbolizer.
 pub struct Hidden {
     name: &'static CStr,
     address: AtomicPtr<c_void>,
@@ -23,11 +25,14 @@ impl Hidden {
 
     pub fn address(&self) -> *mut c_void {
         let known = self.address.load(Relaxed);
-        if known.is_null() { self.find() } else { known }
+        let address = if known.is_null() { self.find() } else { known };
+        assert!(!address.is_null(), "the C library has no {:?}", self.name);
+        address
     }
 
+    /// Null if this C library is too old to have it.
     #[cold]
-    fn find(&self) -> *mut c_void {
+    pub fn find(&self) -> *mut c_void {
         // Programs built against an old glibc call `__xstat` and its kin, which a new glibc
         // offers only under their first versions.
         const VERSIONS: [&CStr; 3] = [c"GLIBC_2.2.5", c"GLIBC_2.4", c"GLIBC_2.17"];
@@ -40,7 +45,8 @@ impl Hidden {
                 address = unsafe { libc::dlvsym(libc::RTLD_NEXT, name, version.as_ptr()) };
             }
         }
-        assert!(!address.is_null(), "the C library has no {:?}", self.name);
+        // SAFETY: it only takes back the error of a failed search.
+        unsafe { libc::dlerror() };
         self.address.store(address, Relaxed);
         address
     }
@@ -62,6 +68,14 @@ macro_rules! interpose {
             type Next = unsafe extern "C-unwind" fn($($type),*) -> $result;
             static HIDDEN: $crate::glue::Hidden =
                 $crate::glue::Hidden::new(concat!(stringify!($name), "\0"));
+            #[used]
+            #[unsafe(link_section = ".init_array")]
+            static ON_LOAD: extern "C" fn() = {
+                extern "C" fn on_load() {
+                    HIDDEN.find();
+                }
+                on_load
+            };
             // SAFETY: the hidden function has this type. The body passes the caller's arguments
             // on, or uses them as that function would.
             unsafe {

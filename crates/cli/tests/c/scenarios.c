@@ -386,6 +386,21 @@ static void closed_descriptors(void)
 		EQUAL(lseek(files[i], 0, SEEK_END), 0);
 }
 
+/* The first call of a function that the shim replaces. */
+static void pending_dlerror(void)
+{
+	CHECK(!dlerror() && !dlopen("./missing.so", RTLD_NOW));
+	OK(euidaccess("/", F_OK));
+	CHECK(dlerror());
+}
+
+/* How UCX and NCCL learn whether there are dma-buf regions. */
+static void dmabuf_probe(void)
+{
+	open_device();
+	CHECK(!ibv_reg_dmabuf_mr(pd, 0, 4096, 0, -1, ALL_ACCESS) && errno == EBADF);
+}
+
 static sigjmp_buf recovery;
 
 static void recover(int signal)
@@ -470,6 +485,7 @@ int main(int count, char **arguments)
 		SCENARIO(closed_descriptors), SCENARIO(main_leaves_before_opening),
 		SCENARIO(main_leaves_after_opening), SCENARIO(two_threads),
 		SCENARIO(forked_child_opens), SCENARIO(own_bugs), SCENARIO(second_libibverbs),
+		SCENARIO(pending_dlerror), SCENARIO(dmabuf_probe),
 	};
 
 	for (size_t i = 0; count == 2 && i < COUNT(scenarios); i++) {

@@ -57,6 +57,11 @@ fn the_process_ends_with_its_last_thread_and_not_before() {
 }
 
 #[test]
+fn a_replaced_function_leaves_the_loaders_error_alone() {
+    Sandbox::with_c_program("scenarios").run(Setup::DEFAULT, "./scenarios pending_dlerror");
+}
+
+#[test]
 fn the_documented_variables_carry_every_option_through_a_cleared_environment() {
     let sandbox = Sandbox::with_c_program("scenarios");
     let script = "keep=$(env | grep -E '^(LD_PRELOAD|RDMAV_DRIVERS|BNXT_RE_[A-Z_]*)=')

@@ -2,17 +2,17 @@
 
 use std::os::fd::BorrowedFd;
 
+use bnxt_re::Result;
 use bnxt_re::abi::uverbs::{RegMr, RegMrReply};
 use bnxt_re::kernel::commands::DmaBuf;
 use bnxt_re::kernel::object::Object;
-use bnxt_re::{Error, Result};
 use libc::{c_int, c_void};
 
 use crate::c::private::{IBV_MR_TYPE_DMABUF_MR, IBV_MR_TYPE_MR, verbs_mr};
 use crate::c::{IBV_ACCESS_RELAXED_ORDERING, ibv_mr, ibv_pd};
 use crate::context::Context;
 use crate::objects::{Child, Mr, Pd};
-use crate::report::{pointer, status};
+use crate::report::{pointer, set_errno, status};
 
 /// Access flags that a kernel may ignore. Those before 5.6 refuse them instead.
 const OPTIONAL_ACCESS: u32 = IBV_ACCESS_RELAXED_ORDERING * 0x3ff;
@@ -73,12 +73,14 @@ pub unsafe extern "C" fn reg_dmabuf_mr(
     fd: c_int,
     access: u32,
 ) -> *mut verbs_mr {
+    if fd < 0 {
+        // UCX and NCCL probe for the verb this way, so there is nothing to explain.
+        set_errno(libc::EBADF);
+        return std::ptr::null_mut();
+    }
     // SAFETY: the domain is live, and the descriptor is only passed to the kernel.
     unsafe {
         register(pd, IBV_MR_TYPE_DMABUF_MR, access, |pd, access| {
-            if fd < 0 {
-                return Err(Error::from_errno("reg_dmabuf_mr", libc::EBADF));
-            }
             let range = DmaBuf { fd: BorrowedFd::borrow_raw(fd), offset, length, iova };
             pd.uverbs().reg_dmabuf_mr(pd.handle(), &range, access)
         })

@@ -32,9 +32,13 @@ pub fn refuse(error: Error) -> c_int {
     explain(format_args!("{error}"));
     let errno = error.errno();
     drop(error);
+    set_errno(errno);
+    errno
+}
+
+pub fn set_errno(errno: c_int) {
     // SAFETY: every thread has its `errno`.
     unsafe { *libc::__errno_location() = errno };
-    errno
 }
 
 /// Runs a verb so that no panic reaches C.

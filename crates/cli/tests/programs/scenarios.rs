@@ -105,3 +105,9 @@ fn broken_rules_are_explained_on_request() {
     assert!(numbers.all(|number| number.starts_with("0x")), "{output}");
     assert_eq!(sandbox.run(Setup::DEFAULT, "./scenarios broken_rules"), "");
 }
+
+#[test]
+fn a_probe_for_dma_buf_regions_is_not_explained() {
+    let sandbox = Sandbox::with_c_program("scenarios");
+    assert_eq!(sandbox.run(Setup::DEFAULT, "--explain ./scenarios dmabuf_probe"), "");
+}

@@ -4,7 +4,7 @@
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{self, Command, ExitCode, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::{io, mem, ptr};
+use std::{io, iter, mem, ptr};
 
 use libc::{SIG_DFL, SIG_IGN, SIGCHLD, SIGPIPE, c_int, sigset_t};
 
@@ -43,12 +43,6 @@ pub fn pass_on_dispositions(command: &mut Command) {
     unsafe { command.pre_exec(restore) };
 }
 
-/// Ignores `SIGPIPE` again, after an `exec` that has failed.
-pub fn ignore_broken_pipes() {
-    // SAFETY: no handler is installed.
-    unsafe { libc::signal(SIGPIPE, SIG_IGN) };
-}
-
 /// Runs `command` to its end, and passes on each signal that this process is sent meanwhile.
 /// All signals stay blocked afterwards.
 pub fn run_in_foreground(command: &mut Command) -> io::Result<ExitStatus> {
@@ -66,9 +60,9 @@ pub fn run_in_foreground(command: &mut Command) -> io::Result<ExitStatus> {
         Ok(())
     };
     // SAFETY: these functions may be called between `fork` and `exec`.
-    let mut child = unsafe { command.pre_exec(prepare) }.spawn()?;
+    let child = unsafe { command.pre_exec(prepare) }.spawn()?.id() as libc::pid_t;
     loop {
-        if let Some(status) = child.try_wait()? {
+        if let Some(status) = reap(child) {
             return Ok(status);
         }
         // SAFETY: zero is valid for the information, which is read only if it has been filled.
@@ -78,10 +72,11 @@ pub fn run_in_foreground(command: &mut Command) -> io::Result<ExitStatus> {
             let is_stop = JOB_STOPS.contains(&signal);
             let has_it_too = match information.si_code {
                 libc::SI_KERNEL => is_stop || FROM_TERMINAL.contains(&signal),
-                _ => information.si_pid() as u32 == child.id(),
+                _ => information.si_pid() == child,
             };
-            if signal > 0 && !has_it_too {
-                libc::kill(child.id() as libc::pid_t, signal);
+            let is_about_our_children = signal == SIGCHLD && information.si_code > libc::SI_USER;
+            if signal > 0 && !has_it_too && !is_about_our_children {
+                libc::kill(child, signal);
             }
             // A shell waits for this process to stop, and not for the program.
             if is_stop {
@@ -89,6 +84,16 @@ pub fn run_in_foreground(command: &mut Command) -> io::Result<ExitStatus> {
             }
         }
     }
+}
+
+/// How `child` has ended, if it has. The first process of a container has orphans to reap too.
+fn reap(child: libc::pid_t) -> Option<ExitStatus> {
+    let mut status = 0;
+    // SAFETY: the status is written through a valid pointer.
+    iter::repeat_with(|| unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG) })
+        .take_while(|&ended| ended > 0)
+        .any(|ended| ended == child)
+        .then(|| ExitStatus::from_raw(status))
 }
 
 /// Dies of the signal that ended the program, or else gives its exit status.

@@ -88,3 +88,13 @@ fn the_program_does_not_outlive_a_killed_command() {
     kill(&sandbox, "KILL", run.id());
     wait_until("the program has ended", || matches!(state(program), None | Some('Z')));
 }
+
+#[test]
+fn as_a_containers_first_process_the_command_reaps_orphans() {
+    let script = "orphan=$(sleep 0.1 >/dev/null & echo $!)
+        while kill -0 $orphan; do sleep 0.05; done";
+    let sandbox = Sandbox::new();
+    let mut command = sandbox.plain("unshare");
+    command.args("--map-current-user --pid --fork ./bnxt-re run --summary sh -c".split(' '));
+    Running::start(command.arg(script)).finish().success();
+}

@@ -10,4 +10,5 @@ pub mod object;
 pub mod pages;
 pub mod rdma_cm;
 mod readiness;
+pub mod stderr;
 pub mod uverbs;

@@ -9,9 +9,9 @@ mod selftest;
 mod signals;
 mod survey;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
+use bnxt_re::kernel::stderr::warn;
 use clap::Parser;
 
 /// The status when the command itself fails, as with `env` and `timeout`.
@@ -41,7 +41,7 @@ fn main() -> ExitCode {
         Command::ProviderCheck(arguments) => selftest::provider::run(arguments),
     };
     result.unwrap_or_else(|error| {
-        _ = writeln!(io::stderr(), "bnxt-re: {error:#}");
+        warn(format_args!("{error:#}"));
         ExitCode::from(FAILED)
     })
 }

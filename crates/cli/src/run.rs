@@ -1,15 +1,14 @@
 //! `bnxt-re run`: sets up the environment, then becomes the program or its parent.
 
-use std::env;
 use std::ffi::{OsStr, OsString};
-use std::fs;
-use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{self, Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
+use std::{env, fs, io};
 
 use anyhow::{Context, Error, Result, ensure};
+use bnxt_re::kernel::stderr::warn;
 use bnxt_re_ibverbs::sanitizers;
 use bnxt_re_sim::link::{Capture, Fabric};
 use bnxt_re_sim::{Environment, Profile, Summary};
@@ -136,15 +135,14 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         },
         None => command.exec(),
     };
-    signals::ignore_broken_pipes();
-    _ = writeln!(io::stderr(), "bnxt-re: cannot run {}: {error}", program.display());
+    warn(format_args!("cannot run {}: {error}", program.display()));
     let missing = error.kind() == io::ErrorKind::NotFound;
     Ok(ExitCode::from(if missing { NOT_FOUND } else { CANNOT_EXECUTE }))
 }
 
 /// Prints the summary, and ends as the program did.
 fn summarize(summary: Summary, status: ExitStatus) -> Result<ExitCode> {
-    _ = io::stderr().write_all(format!("bnxt-re: {summary}\n").as_bytes());
+    warn(&summary);
     if let Some(outer) = Environment::summary() {
         summary.add_to(&outer).with_context(|| format!("cannot write {}", outer.display()))?;
     }

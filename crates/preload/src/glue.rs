@@ -2,8 +2,6 @@
 #![expect(unsafe_code, reason = "finds C functions and sets errno")]
 
 use std::ffi::{CStr, c_int, c_void};
-use std::fmt::Display;
-use std::io::Write;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use std::{io, ptr};
 
@@ -123,9 +121,4 @@ pub fn set_errno(error: &io::Error) {
 
 pub fn errno(code: c_int) -> io::Error {
     io::Error::from_raw_os_error(code)
-}
-
-/// Prints one line on standard error. Unlike `eprintln!`, it does not panic if that is unwritable.
-pub fn warn(message: impl Display) {
-    _ = io::stderr().write_all(format!("bnxt-re: {message}\n").as_bytes());
 }

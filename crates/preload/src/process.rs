@@ -9,10 +9,10 @@ use std::sync::{Arc, OnceLock};
 use std::{io, panic, process, ptr};
 
 use bnxt_re::kernel::boundary::{DoorbellCallback, Host};
+use bnxt_re::kernel::stderr::warn;
 use bnxt_re_sim::{Adapter, Environment, uncancellable};
 use parking_lot::Mutex;
 
-use crate::glue::warn;
 use crate::tree::Tree;
 use crate::{controls, last_thread};
 

@@ -1,19 +1,13 @@
 //! Turns errors into what C expects, and explains them if `BNXT_RE_LOG` is set.
 
 use std::fmt::Arguments;
-use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
 
+pub use bnxt_re::kernel::stderr::warn;
 use bnxt_re::queue::memory::ensure_heap_room;
 use bnxt_re::{Error, Result};
 use libc::c_int;
-
-/// Prints one line, whatever the environment says.
-pub fn warn(message: Arguments<'_>) {
-    // There is nowhere to report a failure to write.
-    let _ = std::io::stderr().write_all(format!("bnxt-re: {message}\n").as_bytes());
-}
 
 #[cold]
 pub fn explain(message: Arguments<'_>) {

@@ -1,9 +1,9 @@
 //! What the adapter remembers for its user: violations, and on request a trace.
 
 use std::fmt::Arguments;
-use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use bnxt_re::kernel::stderr::warn;
 use bnxt_re_nic::{Entry, Fault};
 
 use crate::violation::{Violation, ViolationKind};
@@ -11,14 +11,10 @@ use crate::violation::{Violation, ViolationKind};
 /// A program that breaks a rule in a loop must not use up memory.
 const KEPT_PER_KIND: usize = 1000;
 
-fn print(message: Arguments) {
-    _ = io::stderr().write_all(format!("bnxt-re: {message}\n").as_bytes());
-}
-
 /// Tells of trouble in the adapter's surroundings, which no status or errno can explain.
 pub fn warn_once(told: &AtomicBool, message: Arguments) {
     if !told.swap(true, Relaxed) {
-        print(message);
+        warn(message);
     }
 }
 
@@ -110,7 +106,7 @@ impl Log {
     /// Tells the user of `--explain` why something has failed.
     pub fn explain(&self, message: &str) {
         if self.to_stderr {
-            print(format_args!("{message}"));
+            warn(message);
         }
     }
 

@@ -29,19 +29,21 @@ fn doctor_and_selftest_wait_for_their_children_even_if_sigchld_came_ignored() {
 
 #[test]
 fn an_unwritable_standard_error_changes_no_exit_status() {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::with_c_program("scenarios");
     let cases = [
         ("./bnxt-re run ./missing", 127),
         ("BNXT_RE_DIR=/usr ./bnxt-re run true", 125),
         ("./bnxt-re run --loss 2 true", 2),
         ("./bnxt-re run ./bnxt-re doctor", 0),
         ("./bnxt-re run --summary true", 0),
+        ("./bnxt-re run --explain ./scenarios broken_rules", 0),
         // The adapter cannot start, and would say so.
         ("./bnxt-re run env BNXT_RE_DIR=/usr test -d /sys/class/infiniband", 1),
     ];
     for (line, status) in cases {
-        for redirection in ["2>/dev/full", "2>&-"] {
-            let outcome = bash(&sandbox, &format!("{line} {redirection}"));
+        // Descriptor 3 is a pipe whose reader has left.
+        for redirection in ["2>/dev/full", "2>&-", "2>&3"] {
+            let outcome = bash(&sandbox, &format!("exec 3> >(:); wait $!; {line} {redirection}"));
             assert_eq!(outcome.status.code(), Some(status), "{outcome}");
         }
     }

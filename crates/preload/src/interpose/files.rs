@@ -62,7 +62,9 @@ fn map(
         crate::trap::watch(mapping.as_mut_ptr(), length)?;
         #[cfg(not(target_arch = "x86_64"))]
         {
-            crate::glue::warn("the stock provider runs on the software adapter on x86-64 only");
+            bnxt_re::kernel::stderr::warn(
+                "the stock provider runs on the software adapter on x86-64 only",
+            );
             return Err(errno(libc::EOPNOTSUPP));
         }
     }

@@ -8,12 +8,13 @@ use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::io;
 
+use bnxt_re::kernel::stderr::warn;
 use bnxt_re_sim::store;
 use libc::{siginfo_t, ucontext_t};
 use parking_lot::RwLock;
 
 use crate::exports::tell_adapter;
-use crate::glue::{set_errno, warn};
+use crate::glue::set_errno;
 use crate::process::{PerProcess, Process};
 
 /// The fault's code when the page is mapped but forbids the access.

@@ -5,6 +5,8 @@ use std::ffi::{CStr, c_int, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use std::{io, ptr};
 
+use crate::old_glibc;
+
 /// The definition of a function that ours hides. It is found when the shim is loaded, or on an
 /// earlier use: `dlsym` would clear the program's `dlerror`, and is not safe in a signal handler or
 /// in a sanitizer's symbolizer.
@@ -28,7 +30,7 @@ impl Hidden {
         address
     }
 
-    /// Null if this C library is too old to have it.
+    /// Searches for it. Null if there is none.
     #[cold]
     pub fn find(&self) -> *mut c_void {
         // Programs built against an old glibc call `__xstat` and its kin, which a new glibc
@@ -42,6 +44,9 @@ impl Hidden {
                 // SAFETY: so is the version.
                 address = unsafe { libc::dlvsym(libc::RTLD_NEXT, name, version.as_ptr()) };
             }
+        }
+        if address.is_null() {
+            address = old_glibc::substitute(self.name);
         }
         // SAFETY: it only takes back the error of a failed search.
         unsafe { libc::dlerror() };

@@ -11,6 +11,7 @@ mod exports;
 mod glue;
 mod interpose;
 mod last_thread;
+mod old_glibc;
 mod process;
 #[cfg(target_arch = "x86_64")]
 mod trap;

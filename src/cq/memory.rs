@@ -41,7 +41,7 @@ impl CqMemory {
         // SAFETY: the ring has the size that goes with the request.
         let NewQueue { object, id, toggle_page, doorbell_copy } =
             unsafe { driver.create_cq(&CreateCq { cqe: size.request, ..request }, &pages) }?;
-        let doorbell = Doorbell::new(doorbells.clone()).with_copy(doorbell_copy);
+        let doorbell = Doorbell::new(doorbells.clone(), id).with_copy(doorbell_copy);
         // SAFETY: the pages are the new ring, and the poller keeps this memory.
         let ring = unsafe { CqRing::new(pages.start(), size, id, doorbell) };
         let (driver, head, rings) = (driver.clone(), ring.head().clone(), Mutex::new(vec![pages]));

@@ -57,12 +57,13 @@ impl DoorbellCopy {
 /// One queue's use of the doorbell page.
 ///
 /// Each ring has a `serial`, any count that moves on from one to the next. Pacing draws its random
-/// number from that.
+/// number from that and the queue's id, so that queues which keep in step look at different times.
 #[derive(Clone)]
 pub struct Doorbell {
     register: *mut u64,
     /// Out of 65,536, how many rings take the slow path. One test covers pacing and the callback.
     slow_rings: *const u32,
+    queue_id: u32,
     /// The copy of the producer's doorbell, or null.
     producer_copy: *mut u64,
     copy_bits: u64,
@@ -77,13 +78,13 @@ unsafe impl Sync for Doorbell {}
 
 /// 16 bits that are evenly spread, whatever steps the serial takes.
 #[inline(always)]
-fn random(serial: u32) -> u32 {
+fn random(queue_id: u32, serial: u32) -> u32 {
     const GOLDEN_RATIO: u32 = 0x9e37_79b9;
-    serial.wrapping_mul(GOLDEN_RATIO) >> 16
+    serial.wrapping_add(queue_id).wrapping_mul(GOLDEN_RATIO) >> 16
 }
 
 impl Doorbell {
-    pub fn new(page: Arc<DoorbellPage>) -> Self {
+    pub fn new(page: Arc<DoorbellPage>, queue_id: u32) -> Self {
         static NONE: u32 = 0;
         static ALL: u32 = u32::MAX;
         let slow_rings = match (&page.callback, &page.pacing) {
@@ -91,8 +92,8 @@ impl Doorbell {
             (None, Some(pacing)) => pacing.do_pacing(),
             (None, None) => &raw const NONE,
         };
-        let register = page.page.at(0);
-        Self { register, slow_rings, producer_copy: null_mut(), copy_bits: 0, copy: None, page }
+        let (register, producer_copy) = (page.page.at(0), null_mut());
+        Self { register, slow_rings, queue_id, producer_copy, copy_bits: 0, copy: None, page }
     }
 
     /// Keeps copies, if the kernel driver has given a place for them.
@@ -118,7 +119,7 @@ impl Doorbell {
         barrier::wqes_before_doorbell();
         // SAFETY: the pages are mapped.
         unsafe {
-            if random(serial) < self.slow_rings.read_volatile() | diverted {
+            if random(self.queue_id, serial) < self.slow_rings.read_volatile() | diverted {
                 std::hint::cold_path();
                 return false;
             }
@@ -135,7 +136,7 @@ impl Doorbell {
     #[inline(never)]
     pub fn ring(&self, value: u64, serial: u32) {
         if let Some(pacing) = &self.page.pacing {
-            pacing.wait(random(serial));
+            pacing.wait(random(self.queue_id, serial));
         }
         self.store_copy(value);
         match &self.page.callback {
@@ -170,8 +171,19 @@ mod tests {
     #[test]
     fn pacing_picks_its_share_of_doorbells_for_any_length_of_chain() {
         for chain in [1, 2, 3, 16, 100, 256, 4096] {
-            let picked = (0..1 << 16).filter(|nth| random(nth * chain) < 127).count();
+            let picked = (0..1 << 16).filter(|nth| random(1, nth * chain) < 127).count();
             assert!((115..140).contains(&picked), "{picked} with chains of {chain}");
+        }
+    }
+
+    #[test]
+    fn pacing_leaves_no_long_gap_among_queues_that_post_in_turn() {
+        const P5_FIFO_DEPTH: usize = 11_264;
+        for queues in [1, 7, 1024, 50_000] {
+            let rings = (0..1 << 20).map(|nth| random(nth % queues, nth / queues));
+            let picked: Vec<_> = rings.map(|random| random < 127).collect();
+            let longest_gap = picked.split(|&picked| picked).map(<[_]>::len).max().unwrap();
+            assert!(longest_gap < P5_FIFO_DEPTH, "{longest_gap} with {queues} queues");
         }
     }
 }

@@ -28,7 +28,7 @@ impl PushPage {
         let take_lowest = |taken: u16| Some(taken | taken.checked_add(1)?);
         let before = self.taken.fetch_update(Ordering::Acquire, Ordering::Relaxed, take_lowest);
         let index = before.ok()?.trailing_ones() as usize;
-        let doorbell = Doorbell::new(doorbells.clone()).at((index + 1) * size_of::<u64>());
+        let doorbell = Doorbell::new(doorbells.clone(), qp_id).at((index + 1) * size_of::<u64>());
         Some(Pusher {
             page: self.clone(),
             index,

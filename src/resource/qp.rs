@@ -102,7 +102,7 @@ impl<T: Held> QpRequirements<'_, T> {
         let (recv_shadow, recv_producer, recv_consumer) = shadow(recv_size.depth);
         recv_shadow.divert(true);
         let [send_doorbell, recv_doorbell] =
-            [send_copy, recv_copy].map(|copy| Doorbell::new(page.clone()).with_copy(copy));
+            [send_copy, recv_copy].map(|copy| Doorbell::new(page.clone(), qp_id).with_copy(copy));
         let qp = Arc::new(Qp {
             number,
             qp_type: self.qp_type,

@@ -60,7 +60,7 @@ impl<T: Held> Srq<T> {
             unsafe { context.driver.create_srq(&request, &pages) }?;
         let (key, doorbell) = (
             DoorbellType::SharedReceive.key(id),
-            Doorbell::new(doorbells).with_copy(doorbell_copy),
+            Doorbell::new(doorbells, id).with_copy(doorbell_copy),
         );
         // SAFETY: the pages are new, and posting needs the SRQ that owns them.
         let entries = unsafe { EntryRing::new(pages.start(), size, key, doorbell) };

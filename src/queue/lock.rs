@@ -151,7 +151,8 @@ impl<T> Lock<T> {
             let history = unsafe { &mut *self.history.get() };
             return (self.bias.load(Relaxed) == UNBIASED && !history.count(user)).then_some(flag);
         };
-        if busy.load(Relaxed) {
+        // Acquire: another thread may have ended what this one began, as when a coroutine moves.
+        if busy.load(Acquire) {
             cold_path();
             return None;
         }

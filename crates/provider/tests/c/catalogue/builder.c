@@ -192,3 +192,17 @@ CASE(the_builder_sends_with_invalidate)
 	EQUAL(SUCCEEDS(pair.b.recv_cq, 2).invalidated_rkey, victim->rkey);
 	SUCCEEDS(pair.a.send_cq, 1);
 }
+
+CASE(a_batch_for_a_failed_qp_is_flushed)
+{
+	struct pair pair = make_builders(RC, SEND_AND_WRITE);
+
+	write_batch(&pair.a, 1, 8);
+	move_to(pair.a.qp, IBV_QPS_ERR);
+	for (int id = 0; id < 3; id++) {
+		ibv_wr_start(pair.a.builder);
+		add_write(&pair.a, id, 0, 8, id % 2);
+		OK(ibv_wr_complete(pair.a.builder));
+		EXPECT(pair.a.send_cq, id, IBV_WC_WR_FLUSH_ERR);
+	}
+}

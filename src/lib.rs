@@ -25,8 +25,8 @@
 //!
 //! # Threads
 //!
-//! [`SendQueue`], [`RecvQueue`] and [`CompletionQueue`] each have one owner and take no lock, and
-//! each may live on its own thread. So may a [`QueuePair`], which is the first two. Contexts,
+//! [`SendQueue`], [`RecvQueue`] and [`CompletionQueue`] each have one owner, and each
+//! may live on its own thread. So may a [`QueuePair`], which is the first two. Contexts,
 //! domains, SRQs, channels and exposed memory can be shared.
 
 #[cfg(not(all(

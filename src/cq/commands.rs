@@ -24,7 +24,7 @@ pub mod flag {
     /// Flushes, or CQEs that were taken out of the ring, come before it.
     pub const BACKLOG: u8 = 2;
     /// The kernel has refused to stop a failed QP, so an empty poll asks again.
-    pub const RETRY: u8 = 4;
+    pub const UNSTOPPED: u8 = 4;
     /// The adapter is software, which works while the poller has nothing to do.
     pub const SOFTWARE: u8 = 8;
     /// The program has asked for an event, which it may have had since.

@@ -44,19 +44,19 @@ pub enum Evidence {
     Terminal,
 }
 
-/// Proof that the device has stopped with a queue, so that its buffers may be handed back.
-pub struct Stopped<Queue>(Queue);
+/// Proof that the device has stopped with a QP, so that its buffers may be handed back.
+pub struct Stopped<Handle>(Handle);
 
-impl<Queue: Copy> Stopped<Queue> {
+impl<Handle: Copy> Stopped<Handle> {
     /// # Safety
-    /// The device must not touch the queue's requests again, nor any that are posted before this
+    /// The device must not touch the QP's requests again, nor any that are posted before this
     /// is used.
     #[expect(unsafe_code, reason = "memory safety rests on the claim")]
-    pub(crate) unsafe fn new(queue: Queue) -> Self {
-        Self(queue)
+    pub(crate) unsafe fn new(handle: Handle) -> Self {
+        Self(handle)
     }
 
-    pub fn queue(&self) -> Queue {
+    pub fn handle(&self) -> Handle {
         self.0
     }
 }

@@ -1,4 +1,5 @@
-//! The shadow queue: where each request's `wr_id` and buffer are kept until it completes.
+//! The shadow queue: where each request's `wr_id` and buffer are kept until it completes. In
+//! stock it is the `swq` of `bnxt_re_wrid` entries.
 //!
 //! The device never sees it, and its positions are its own: they count requests, run free, and
 //! survive a reset. Send and receive queues complete in order, so their free list is simply the
@@ -57,7 +58,7 @@ struct CacheLine<T>(T);
 #[derive(Default)]
 struct Posted {
     position: AtomicU32,
-    /// All ones while the queue's doorbells go to its QP, and else 0.
+    /// All ones while the queue's doorbells are held in software, and else 0.
     diverted: AtomicU32,
 }
 
@@ -72,8 +73,8 @@ pub struct Shadow<R, T> {
 unsafe impl<R: Send, T: Send> Sync for Shadow<R, T> {}
 
 impl<R, T> Shadow<R, T> {
-    /// Sends the queue's doorbells to its QP, or no longer. After diverting them and a
-    /// [`heavy_fence`](crate::sync::heavy_fence), a post is either visible or diverted.
+    /// Has the queue's doorbells held in software, as in INIT and ERR, or no longer. After diverting
+    /// them and a [`heavy_fence`](crate::sync::heavy_fence), a post is either visible or diverted.
     pub fn divert(&self, diverted: bool) {
         self.posted.0.diverted.store(if diverted { u32::MAX } else { 0 }, Release);
     }
@@ -121,8 +122,10 @@ pub fn shadow<R: Default, T: Held>(
 pub struct Producer<R, T> {
     view: View<R, T>,
     next: u32,
-    /// The positions from `next` up to here are known to be free. That many are its credit.
+    /// The positions from `next` up to here are known to be free. That many are its credit, which
+    /// has nothing to do with the peer's.
     stop: u32,
+    /// How many requests the fast path may have outstanding. 0 sends every post to the slow path.
     window: u32,
     depth: u32,
 }

@@ -73,10 +73,12 @@ pub struct SendSize {
     pub mode: WqeMode,
     /// What the doorbell counts: WQEs if they are static, and else slots.
     pub entries: u32,
+    /// The ring's length in 16-byte slots, which stock calls its depth.
     pub slots: u32,
     pub table: TableFormat,
     /// With the table, and as much as the kernel pins.
     pub bytes: usize,
+    /// How many requests can be outstanding.
     pub depth: u32,
     pub sges: u32,
     pub inline_bytes: u32,

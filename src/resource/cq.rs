@@ -92,9 +92,9 @@ impl<T: Held> Cq<T> {
 
     /// Empties the ring before a QP is moved to ERR. Programs leave no room for the terminal CQE,
     /// which is no completion. If the lock is held, somebody is emptying the ring already.
-    pub(super) fn make_room(&self) {
+    pub(super) fn empty_ring(&self) {
         if !self.shared.is_ring_empty() {
-            self.poller.try_visit(Poller::make_room);
+            self.poller.try_visit(Poller::empty_ring);
         }
     }
 

@@ -85,7 +85,7 @@ impl<T: Held> Qp<T> {
     /// Sets attributes. A move to RESET must go through [`reset`](Self::reset).
     pub fn modify(&self, request: &ExModifyQp) -> Result<()> {
         if is_move_to(request, QpState::Error) {
-            self.cqs().for_each(|cq| cq.make_room());
+            self.cqs().for_each(|cq| cq.empty_ring());
         }
         let mut control = self.control.lock();
         let (attributes, mask) = (&request.base, QpMask::from_bits_retain(request.base.attr_mask));
@@ -228,7 +228,7 @@ impl<T: Held> Qp<T> {
     fn finish_shared_receive(&self) {
         let is_connected = !matches!(self.control.lock().state, QpState::Reset | QpState::Init);
         if self.srq.is_some() && self.qp_type == QpType::Rc && is_connected {
-            self.cqs().for_each(|cq| cq.make_room());
+            self.cqs().for_each(|cq| cq.empty_ring());
             self.stop_for(&mut self.control.lock(), Evidence::Failure, None);
         }
     }

@@ -16,7 +16,7 @@ use crate::kernel::events::{Deadline, EventFile};
 use crate::queue::lock::{Guard, Owner};
 use crate::resource::cq::{Cq, CqRequirements};
 
-/// Where requests come back. It has one owner, so polling takes no lock.
+/// Where requests come back. It has one owner, so polling needs no atomic exchange.
 ///
 /// It must be deep enough for every request that can be outstanding on it, and one more for each
 /// QP, which the adapter uses when that fails. Otherwise it overflows.

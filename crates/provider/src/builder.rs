@@ -13,7 +13,7 @@ use libc::c_int;
 
 use crate::c::*;
 use crate::objects::{Lacks, Qp, Sending};
-use crate::post::{LACKING, UNFIT_FOR_UD, ah_id};
+use crate::post::{UNFIT_FOR_UD, UNSUPPORTED, ah_id};
 use crate::report::refuse;
 
 pub fn supported_operations(qp_type: QpType, atomics: bool) -> u32 {
@@ -42,7 +42,7 @@ pub fn install(qp: &mut ibv_qp_ex) {
     for entry in
         [&mut qp.wr_bind_mw, &mut qp.wr_local_inv, &mut qp.wr_send_tso, &mut qp.wr_set_xrc_srqn]
     {
-        *entry = function!(wr_lacking);
+        *entry = function!(wr_unsupported);
     }
 }
 
@@ -67,7 +67,7 @@ impl Sending {
         !self.is_ud || header.wqe_type() <= wqe_type::SEND_IMMEDIATE
     }
 
-    /// The request that the QP's public fields describe. It lacks everything else.
+    /// Takes a request's `wr_id` and flags from the QP, and notes which setters must follow.
     #[inline(always)]
     fn start_request(&mut self, qp: &ibv_qp_ex, header: Header) -> SendWr {
         self.batch.lacks = if self.is_ud { Lacks::all() } else { Lacks::PAYLOAD };
@@ -292,7 +292,7 @@ unsafe extern "C" fn wr_set_ud_addr(
 }
 
 /// Stands for the calls that no QP of this adapter has. It ignores their other arguments.
-unsafe extern "C" fn wr_lacking(qp: *mut ibv_qp_ex) {
+unsafe extern "C" fn wr_unsupported(qp: *mut ibv_qp_ex) {
     // SAFETY: the QP is live, and in a batch.
-    unsafe { sending(qp) }.fail_for(&LACKING);
+    unsafe { sending(qp) }.fail_for(&UNSUPPORTED);
 }

@@ -15,7 +15,7 @@ use crate::objects::{Ah, Qp, Sending, Srq, verbs_qp};
 use crate::report::refuse;
 
 pub const UNFIT_FOR_UD: Fault = Fault::Invalid("a UD QP only sends, with or without an immediate");
-pub const LACKING: Fault =
+pub const UNSUPPORTED: Fault =
     Fault::Unsupported("the adapter has no memory windows, segmentation offload or XRC");
 
 pub unsafe extern "C" fn post_send(
@@ -233,7 +233,7 @@ impl Sending {
                 cold_path();
                 return Err(match (*wr).opcode {
                     _ if self.is_ud => UNFIT_FOR_UD,
-                    IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_TSO => LACKING,
+                    IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_TSO => UNSUPPORTED,
                     _ => Fault::Invalid("the opcode is not one of this adapter's"),
                 });
             };

@@ -28,7 +28,7 @@ impl<T: Held> Poller<T> {
                 Command::Flush(qp) => self.plan_flush(&qp),
                 Command::Detach(qp) => {
                     drop(self.forget(&qp));
-                    self.queues.detach(qp.queue());
+                    self.queues.detach(qp.handle());
                 }
             }
         }
@@ -41,18 +41,18 @@ impl<T: Held> Poller<T> {
         let qp = self.queues.qp(handle).and_then(|qp| qp.upgrade());
         if qp.is_some_and(|qp| !qp.stop(evidence, self.ring.id())) {
             self.unstopped.insert(handle);
-            self.shared.commands.set(flag::RETRY, true);
+            self.shared.commands.set(flag::UNSTOPPED, true);
         }
     }
 
     /// Asks again where the kernel has refused. Returns whether any QP has stopped now.
     pub(super) fn retry_stops(&mut self) -> bool {
-        if !self.shared.commands.has(flag::RETRY) {
+        if !self.shared.commands.has(flag::UNSTOPPED) {
             return false;
         }
         let unstopped = std::mem::take(&mut self.unstopped);
         unstopped.iter().for_each(|&handle| self.stop(handle, Evidence::Failure));
-        self.shared.commands.set(flag::RETRY, !self.unstopped.is_empty());
+        self.shared.commands.set(flag::UNSTOPPED, !self.unstopped.is_empty());
         self.unstopped.len() < unstopped.len()
     }
 
@@ -79,7 +79,7 @@ impl<T: Held> Poller<T> {
     /// Queues a flush of what a QP has outstanding now. Its true completions are in the ring by
     /// now, and come first. Later CQEs come after, so that a busy CQ cannot hold the flush up.
     fn plan_flush(&mut self, qp: &Stopped<QpHandle>) {
-        let handle = qp.queue();
+        let handle = qp.handle();
         self.save_cqes();
         let sends_end = self.queues.sends(handle).map_or(0, |queue| queue.requests.shadow.end());
         let receives = self.queues.receives(handle).and_then(|queue| queue.own());
@@ -119,12 +119,12 @@ impl<T: Held> Poller<T> {
     /// [Purges](Self::purge) a QP that the kernel has destroyed, and takes it off the CQ.
     pub fn detach(&mut self, qp: &Stopped<QpHandle>) -> Vec<WorkCompletion<T>> {
         let outstanding = self.purge(qp);
-        self.queues.detach(qp.queue());
+        self.queues.detach(qp.handle());
         outstanding
     }
 
     fn forget(&mut self, qp: &Stopped<QpHandle>) -> Vec<WorkCompletion<T>> {
-        let (handle, mut outstanding) = (qp.queue(), Vec::new());
+        let (handle, mut outstanding) = (qp.handle(), Vec::new());
         // Left in the ring, the QP's CQEs would take room that the program counts as free.
         self.save_cqes();
         let items = self.backlog.remove(handle);
@@ -157,7 +157,7 @@ impl<T: Held> Poller<T> {
     }
 
     /// Empties the ring into the backlog, so that a CQE that is no completion cannot overflow it.
-    pub fn make_room(&mut self) {
+    pub fn empty_ring(&mut self) {
         self.save_cqes();
         self.note_backlog();
         self.ring.release();

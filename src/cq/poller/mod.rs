@@ -1,6 +1,7 @@
 //! The poller: the only consumer of a CQ's ring and of the shadow queues that complete on it.
 //!
-//! This file is the fast path, which takes every good CQE, and calls nothing.
+//! It does the work of stock's `bnxt_re_poll_one`. This file is the fast path, which takes every good
+//! CQE, and calls nothing. `slow` takes the rest, and both leave a CQE's fields to `cq::completion`.
 
 mod flush;
 mod resize;
@@ -31,7 +32,7 @@ impl<T> Shared<T> {
     /// Whether a poll would find nothing to do.
     #[inline(always)]
     pub fn is_idle(&self) -> bool {
-        const WORK: u8 = flag::COMMANDS | flag::BACKLOG | flag::RETRY | flag::SOFTWARE;
+        const WORK: u8 = flag::COMMANDS | flag::BACKLOG | flag::UNSTOPPED | flag::SOFTWARE;
         self.memory.is_empty(|| !self.commands.has(WORK))
     }
 

@@ -326,7 +326,8 @@ impl<T: Held> SendRing<T> {
         }
     }
 
-    /// Commits by a plain doorbell store. If it returns false, [`commit`](Self::commit) must follow.
+    /// Commits by a plain doorbell store. If it returns false, [`commit`](Self::commit) must follow,
+    /// though the poller has been told already, and the requests no longer count as staged.
     #[inline(always)]
     pub fn commit_fast(&mut self) -> bool {
         let (doorbell, position) = (self.doorbell_value(), self.shadow.position());
@@ -352,7 +353,7 @@ impl<T: Held> SendRing<T> {
         self.shadow.published()
     }
 
-    /// Whether there are requests to commit.
+    /// Whether there are requests that the poller has not been told of.
     #[inline(always)]
     pub fn has_staged(&self) -> bool {
         self.position() != self.committed()

@@ -195,6 +195,7 @@ impl<T: Held> SendRing<T> {
                 self.shadow.record(position).start.into()
             };
             let rest = &ring[self.slots_before(index)..];
+            // Both are in the first word, and the rest of the header may lie past the ring's end.
             let SendWqe { flags, wqe_size, .. } = Header([rest[0][0], 0, 0, 0]).fields();
             pushed = flags & wqe_flag::INLINE != 0 && u32::from(wqe_size) <= STATIC_SLOTS;
             if let Some(pusher) = self.pusher.as_mut().filter(|_| pushed) {

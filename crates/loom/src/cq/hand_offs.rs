@@ -144,10 +144,13 @@ fn no_command_waits_behind_a_lowered_flag() {
         let commands = Arc::new(Commands::<()>::new(0));
         let senders = [commands.clone(), commands.clone()]
             .map(|it| spawn(move || it.send(Command::Flush(Stopped(QpHandle)))));
-        commands.set(flag::RETRY, true);
+        commands.set(flag::UNSTOPPED, true);
         let early = commands.take().len();
         senders.into_iter().for_each(|sender| sender.join().unwrap());
-        assert_eq!((commands.has(flag::RETRY), commands.has(flag::COMMANDS)), (true, early < 2));
+        assert_eq!(
+            (commands.has(flag::UNSTOPPED), commands.has(flag::COMMANDS)),
+            (true, early < 2)
+        );
         assert_eq!(early + commands.take().len(), 2);
     });
 }

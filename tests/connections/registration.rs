@@ -2,7 +2,10 @@
 #![expect(unsafe_code, reason = "stands in for a function of libc, and forks")]
 
 use std::cell::Cell;
+use std::os::fd::{AsFd, AsRawFd};
 
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::yield_now;
 use tokio::time::timeout;
@@ -63,6 +66,16 @@ async fn waits_after_the_first_cost_no_epoll_ctl() {
         counts.push(EPOLL_CTLS.get());
     }
     assert!(counts[0] > 0 && counts[0] == counts[99], "{counts:?}");
+}
+
+#[tokio::test]
+async fn a_descriptor_that_has_been_awaited_can_still_be_registered_by_the_program() {
+    let (mut client, mut server) = connected(&open());
+    wake(&mut client, &mut server).await;
+    let fd = server.cq.channel().unwrap().as_fd().as_raw_fd();
+    // SAFETY: the channel outlives it.
+    let _own = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }.unwrap();
+    wake(&mut client, &mut server).await;
 }
 
 #[test]

@@ -7,7 +7,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use crate::abi::outcome::{Opcode, Status};
 use crate::abi::qp_state::QpType;
-use crate::error::{Error, Refused, Result};
+use crate::error::{Error, Result};
 use crate::verbs::{Buffer, Completion, QueuePair, SharedRecvQueue, Transport};
 
 pub struct Inbox {
@@ -118,12 +118,16 @@ impl Inbox {
         work();
     }
 
-    /// Gives the buffer of a receive that nobody will see back to its SRQ, or else returns it.
+    /// Posts a receive that nobody will see to its SRQ again, or else returns its buffer.
     pub fn recycle(&self, receive: Completion) -> Option<Buffer> {
-        let (id, buffer) = (receive.id(), receive.into_buffer()?);
-        match &self.srq {
-            Some(srq) => srq.post(id, buffer).err().map(|Refused { value, .. }| value),
-            None => Some(buffer),
+        match (&self.srq, receive.id(), receive.into_buffer()) {
+            (Some(srq), id, Some(buffer)) => srq.post(id, buffer).err().map(|it| it.value),
+            (Some(srq), id, None) => {
+                // A refusal means that the SRQ is full without it.
+                _ = srq.post_empty(id);
+                None
+            }
+            (None, _, buffer) => buffer,
         }
     }
 

@@ -84,8 +84,9 @@ pub struct AsyncSendQueue<K: Transport>(Arc<Shared<K>>);
 /// [aborted](AsyncSendQueue::abort). A peer that merely leaves gives no completion, so also await
 /// [`Connection::wait_for_end_async`].
 ///
-/// The buffer of a receive that is flushed, or whose message is never read, is posted to its SRQ
-/// again. If there is no SRQ, it is [unclaimed](crate::AsyncCompletionQueue::on_unclaimed).
+/// A receive that is flushed, or whose message is never read, is posted to its SRQ again; a raw one
+/// would come back empty. If there is no SRQ, its buffer is
+/// [unclaimed](crate::AsyncCompletionQueue::on_unclaimed).
 pub struct AsyncRecvQueue<K: Transport> {
     shared: Arc<Shared<K>>,
     messages: mpsc::UnboundedReceiver<Completion>,

@@ -340,6 +340,17 @@ async fn unread_messages_go_back_to_the_srq_and_never_to_a_qp_with_the_same_numb
 }
 
 #[tokio::test]
+async fn an_empty_receive_that_is_never_read_goes_back_to_the_srq() {
+    let rig = Rig::new();
+    let srq = rig.pd.create_srq(8, 1).unwrap();
+    (0..srq.room()).for_each(|_| srq.post_empty(0).unwrap());
+    let (near, far) = rig.pair(Some(&srq));
+    outcome(&near, Request::send(b"")).await.check().unwrap();
+    drop(far);
+    assert_eq!(srq.room(), 0);
+}
+
+#[tokio::test]
 async fn a_datagram_that_is_too_long_does_not_end_the_stream() {
     let rig = Rig::new();
     let mut qp = rig.cq.create_qp::<Ud>(&rig.pd, |config| config).unwrap();

@@ -103,7 +103,10 @@ impl Dispatcher {
 
     /// Fails every QP's futures, since nothing will poll the CQ any more.
     fn end(&self, why: Ended) {
-        self.drain();
+        // If the handler of unclaimed buffers has panicked, a second panic would abort.
+        if !std::thread::panicking() {
+            self.drain();
+        }
         let state = &mut *self.state.lock();
         let why = state.ended.get_or_insert(why);
         state.inboxes.values().for_each(|inbox| inbox.abandon(why));

@@ -351,6 +351,18 @@ async fn an_empty_receive_that_is_never_read_goes_back_to_the_srq() {
 }
 
 #[tokio::test]
+async fn a_handler_that_panics_ends_the_cq_and_not_the_process() {
+    let rig = Rig::new();
+    let mut qp: Qp = rig.cq.create_qp(&rig.pd, |config| config.depths(200, 1)).unwrap();
+    qp.with_qp(|qp| qp.connect(&qp.endpoint()?, &qp.endpoint()?)).unwrap();
+    rig.cq.on_unclaimed(|_| panic!("the handler's own fault"));
+    drop(rig.fill(&qp).await);
+    rig.adapter.controls().resume();
+    says(soon(qp.recv.message()).await, "panicked");
+    rig.cq.on_unclaimed(drop);
+}
+
+#[tokio::test]
 async fn a_datagram_that_is_too_long_does_not_end_the_stream() {
     let rig = Rig::new();
     let mut qp = rig.cq.create_qp::<Ud>(&rig.pd, |config| config).unwrap();

@@ -35,6 +35,7 @@ struct State {
 impl Dispatcher {
     /// Starts the task that polls `cq`, which has `channel` to itself.
     pub fn start(runtime: &Handle, cq: CompletionQueue, channel: CompletionChannel) -> Arc<Self> {
+        cq.list_failed_qps();
         let (inboxes, srq_users) = <_>::default();
         let state = State { cq, inboxes, srq_users, cq_entries: 0, ended: None, task: None };
         let dispatcher = Arc::new(Self { state: state.into(), unclaimed: Unclaimed::default() });
@@ -122,7 +123,7 @@ impl Drop for Dispatcher {
 impl State {
     /// Hands out up to `most` completions. Returns whether the CQ has been found empty.
     fn dispatch(&mut self, most: u32, unclaimed: &mut Vec<Buffer>) -> bool {
-        for _ in 0..most {
+        let is_empty = (0..most).any(|_| {
             match self.cq.poll() {
                 Ok(None) => return true,
                 Ok(Some(completion)) => {
@@ -133,8 +134,13 @@ impl State {
                 }
                 Err(error) => tracing::warn!(%error, cq = self.cq.id(), "polling goes on"),
             }
+            false
+        });
+        // A QP on an SRQ may have no request whose completion would show that it has failed.
+        for inbox in self.cq.take_failed_qps().iter().filter_map(|qp| self.inboxes.get(qp)) {
+            inbox.end(|| Ended::new("the QP has failed, or been aborted"));
         }
-        false
+        is_empty
     }
 
     fn detach(&mut self, qp_number: u32, inbox: &Inbox) {

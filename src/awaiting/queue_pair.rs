@@ -11,7 +11,7 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::{mpsc, oneshot};
 
 use super::dispatcher::Dispatcher;
-use super::inbox::{Ended, Inbox};
+use super::inbox::Inbox;
 use super::unclaimed::{Unclaimed, Unposted};
 use super::waits::finish;
 use crate::connect::{ConnectRequest, Connection, Handshake};
@@ -80,9 +80,8 @@ pub struct AsyncSendQueue<K: Transport>(Arc<Shared<K>>);
 /// The receiving half of an [`AsyncQueuePair`]: a [`Stream`] of the messages for this QP, be they
 /// in its own receives or in its SRQ's. Messages are kept from the QP's creation on.
 ///
-/// The stream ends when a completion shows that the QP has failed, or it is
-/// [aborted](AsyncSendQueue::abort). A peer that merely leaves gives no completion, so also await
-/// [`Connection::wait_for_end_async`].
+/// The stream ends when the QP fails or is [aborted](AsyncSendQueue::abort). A peer that merely leaves
+/// fails no QP, so also await [`Connection::wait_for_end_async`].
 ///
 /// A receive that is flushed, or whose message is never read, is posted to its SRQ again; a raw one
 /// would come back empty. If there is no SRQ, its buffer is
@@ -227,7 +226,6 @@ impl<K: Transport> AsyncSendQueue<K> {
     pub fn abort(&self) -> Result<()> {
         self.0.qp().send.abort()?;
         self.0.dispatcher.drain();
-        self.0.inbox.end(|| Ended::new("the QP has been aborted"));
         Ok(())
     }
 }

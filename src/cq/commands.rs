@@ -31,6 +31,8 @@ pub mod flag {
     pub const ARMED: u8 = 16;
     /// The device writes no more CQEs.
     pub const OVERFLOWED: u8 = 32;
+    /// The CQ's owner wants to know of each QP that fails, even with nothing to flush.
+    pub const LISTS_FAILED: u8 = 64;
 }
 
 pub struct Commands<T> {

@@ -296,6 +296,11 @@ impl<T: Held> Qp<T> {
         {
             self.stop_for(control, Evidence::Failure, None);
         }
+        // There may be no CQE, and no request to flush.
+        if fatal && control.state == QpState::Error {
+            let listing = self.cqs().filter(|cq| cq.shared.commands.has(flag::LISTS_FAILED));
+            listing.for_each(|cq| self.wake(cq));
+        }
     }
 }
 

@@ -199,6 +199,18 @@ impl CompletionQueue {
         }
     }
 
+    /// The numbers of the QPs that have failed and been flushed since the last call.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn take_failed_qps(&mut self) -> Vec<u32> {
+        self.poller().take_failed()
+    }
+
+    /// Starts the list that [`take_failed_qps`](Self::take_failed_qps) takes.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn list_failed_qps(&self) {
+        self.cq.shared.commands.set(crate::cq::commands::flag::LISTS_FAILED, true);
+    }
+
     /// Asks for one event on the channel, at the next completion. Poll again before sleeping.
     pub fn arm(&mut self) {
         self.poller().arm(false);

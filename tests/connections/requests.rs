@@ -298,6 +298,24 @@ async fn an_abort_ends_the_stream_after_the_messages_that_have_arrived() {
 }
 
 #[tokio::test]
+async fn the_stream_of_an_idle_qp_on_an_srq_ends_however_it_fails() {
+    let failures: [fn(&Rig, &Qp); 2] = [
+        |_, qp| qp.with_qp(|qp| qp.send.abort()).unwrap(),
+        |rig, qp| {
+            rig.adapter.controls().fail_qp(qp.number());
+            rig.pd.context().async_events().next(PATIENCE).unwrap().unwrap();
+        },
+    ];
+    for fail in failures {
+        let rig = Rig::new();
+        let (_near, mut far) = rig.pair(Some(&rig.srq()));
+        yield_now().await;
+        fail(&rig, &far);
+        says(soon(far.recv.message()).await, "has failed");
+    }
+}
+
+#[tokio::test]
 async fn first_messages_that_overtake_accept_reach_their_own_qps() {
     let rig = Rig::new();
     let (srq, (mut listener, address)) = (rig.srq(), listen(rig.pd.context()));

@@ -107,6 +107,11 @@ impl<T: Held> Poller<T> {
         is_before(position, receives_end).then(|| queue.pop().map(WorkCompletion::flushed))?
     }
 
+    /// The numbers of the QPs whose last completions have been given out since the last call.
+    pub fn take_failed(&mut self) -> Vec<u32> {
+        std::mem::take(&mut self.failed)
+    }
+
     /// Forgets the past of a QP that the kernel has reset or destroyed, and returns its outstanding
     /// requests as flushed.
     pub fn purge(&mut self, qp: &Stopped<QpHandle>) -> Vec<WorkCompletion<T>> {

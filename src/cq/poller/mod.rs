@@ -52,6 +52,8 @@ pub struct Poller<T> {
     resizing_to: Option<CqSize>,
     /// QPs that have failed, and that the kernel has refused to stop.
     unstopped: BTreeSet<QpHandle>,
+    /// The numbers of QPs that have been flushed, if the flag `LISTS_FAILED` is raised.
+    failed: Vec<u32>,
     toggle_page: Option<TogglePage>,
 }
 
@@ -62,8 +64,8 @@ impl<T: Held> Poller<T> {
         ring: CqRing,
         toggle_page: Option<TogglePage>,
     ) -> Self {
-        let (queues, backlog, unstopped) = Default::default();
-        Self { queues, shared, ring, backlog, resizing_to: None, unstopped, toggle_page }
+        let (queues, backlog, unstopped, failed) = Default::default();
+        Self { queues, shared, ring, backlog, resizing_to: None, unstopped, failed, toggle_page }
     }
 
     /// Asks for one event, at the next completion or the next solicited or failed one.

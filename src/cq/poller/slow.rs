@@ -55,6 +55,9 @@ impl<T: Held> Poller<T> {
                 Some(Item::Cqe(cqe)) => self.decode(&cqe),
                 Some(Item::Flush { handle, sends_end, receives_end }) => {
                     let completion = self.flush_one(handle, sends_end, receives_end);
+                    if completion.is_none() && self.shared.commands.has(flag::LISTS_FAILED) {
+                        self.failed.extend(self.queues.receives(handle).map(|it| it.qp_num));
+                    }
                     Ok(Decoded { is_spent: completion.is_none(), completion })
                 }
                 None if self.retry_stops() => continue,

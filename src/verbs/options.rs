@@ -80,7 +80,7 @@ impl ConnectOptions {
     }
 
     /// The VLAN priority, up to 7. The default is 0, or by address what the kernel maps the traffic
-    /// class to.
+    /// class to. Linux's driver up to 6.12 ignores it.
     #[doc(alias = "sl")]
     pub fn service_level(self, level: u8) -> Self {
         Self { service_level: Some(level), ..self }

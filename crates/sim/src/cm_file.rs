@@ -36,6 +36,7 @@ impl CmFile {
     }
 }
 
+/// Unlike rustix's, the C library's `recv` is a cancellation point.
 fn receive(socket: &UnixDatagram, flags: libc::c_int) -> io::Result<()> {
     let mut byte = 0u8;
     // SAFETY: the buffer has the one byte.

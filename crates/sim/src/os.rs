@@ -15,6 +15,18 @@ pub fn memory_file(name: &str) -> io::Result<File> {
     Ok(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC)?.into())
 }
 
+/// Reserves the space now, so that a full file system is an error and not a later `SIGBUS`.
+pub fn allocate(file: &File, offset: u64, length: usize) -> io::Result<()> {
+    loop {
+        // SAFETY: no memory is passed.
+        match unsafe { libc::posix_fallocate(file.as_raw_fd(), offset as _, length as _) } {
+            0 => return Ok(()),
+            libc::EINTR => {}
+            errno => return Err(io::Error::from_raw_os_error(errno)),
+        }
+    }
+}
+
 /// Runs `action` on one of the program's descriptors, which need not be open.
 pub fn with_descriptor<T>(
     descriptor: RawFd,

@@ -3,7 +3,6 @@
 
 use std::fs::{File, TryLockError};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -20,7 +19,7 @@ use super::ring::{RING_BYTES, Ring};
 use super::table::{FORMAT_VERSION, Table};
 use super::totals::Totals;
 use crate::log::warn_once;
-use crate::os;
+use crate::os::{self, allocate};
 use crate::reserved::Reserved;
 
 /// Rings start on a boundary that suits every page size.
@@ -159,18 +158,6 @@ pub(super) fn lock(path: &Path, patience: Duration) -> io::Result<File> {
                     format!("another process has held it for {patience:?}; is one stopped?");
                 return Err(failed(io::Error::new(io::ErrorKind::TimedOut, reason)));
             }
-        }
-    }
-}
-
-/// Reserves the space now, so that a full file system is an error and not a later `SIGBUS`.
-pub(super) fn allocate(file: &File, offset: u64, length: usize) -> io::Result<()> {
-    loop {
-        // SAFETY: no memory is passed.
-        match unsafe { libc::posix_fallocate(file.as_raw_fd(), offset as _, length as _) } {
-            0 => return Ok(()),
-            libc::EINTR => {}
-            errno => return Err(io::Error::from_raw_os_error(errno)),
         }
     }
 }

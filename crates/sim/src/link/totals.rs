@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::fabric::allocate;
+use crate::os::allocate;
 
 /// Stations add to different rows, so that they share no cache line.
 const ROWS: usize = 64;

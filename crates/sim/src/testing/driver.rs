@@ -67,11 +67,10 @@ pub struct EventFile(File);
 
 impl EventFile {
     pub fn own(descriptor: i32) -> Self {
-        // SAFETY: the adapter has just handed the descriptor over, and fcntl takes no pointer.
-        unsafe {
-            libc::fcntl(descriptor, libc::F_SETFL, libc::O_NONBLOCK);
-            Self(File::from_raw_fd(descriptor))
-        }
+        // SAFETY: the adapter has just handed the descriptor over.
+        let file = unsafe { File::from_raw_fd(descriptor) };
+        rustix::io::ioctl_fionbio(&file, true).unwrap();
+        Self(file)
     }
 
     pub fn next<T: FromBytes + IntoBytes>(&self) -> Option<T> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::chip::Config;
 use crate::counters::Counters;
@@ -11,6 +11,9 @@ use crate::port::{Full, Link, Port, Turn};
 use crate::qp::{Qp, Resources};
 use crate::scheduler::{Membership, Scheduler};
 use crate::wire::{Headers, Packet};
+
+/// What one QP's turn may take at a peer that is short of processors.
+const TURN_TIME: Duration = Duration::from_micros(100);
 
 /// One RoCE function of a NIC, with one port.
 ///
@@ -25,6 +28,7 @@ pub struct Nic {
     pub(crate) push_pages: BTreeMap<u32, Vec<u8>>,
     pub(crate) pushes: u64,
     pub(crate) last_id: u32,
+    last_arrival: Option<Instant>,
 }
 
 impl Nic {
@@ -38,6 +42,7 @@ impl Nic {
             push_pages: BTreeMap::new(),
             pushes: 0,
             last_id: 0,
+            last_arrival: None,
         }
     }
 
@@ -89,6 +94,7 @@ impl Nic {
             return false;
         }
         self.resources.counters.count_received(packet);
+        self.last_arrival = Some(now);
         let number = packet.headers.destination_qp;
         let Some((qp, member)) = self.qps.get_mut(&number).map(Box::as_mut) else {
             return true;
@@ -117,15 +123,22 @@ impl Nic {
     /// [`receive`](Self::receive) first, or an answer among them is taken for lost.
     pub fn expire(&mut self, now: Instant) {
         while let Some((_, number)) = self.scheduler.first_timer().filter(|(at, _)| *at <= now) {
+            let round = self.peers_round(now);
             let (qp, member) = &mut **self.qps.get_mut(&number).expect("a timer ends with its QP");
             self.scheduler.cancel_timer(number, member);
             if qp.deadline().is_some_and(|deadline| deadline <= now) {
-                qp.expire(&mut self.resources, self.scheduler.moved(member), now);
+                qp.expire(&mut self.resources, self.scheduler.moved(member), round, now);
                 self.scheduler.wake(number, member);
             } else {
                 self.scheduler.set_timer(number, member, qp.deadline());
             }
         }
+    }
+
+    /// How long a peer may take to answer each of our QPs once. It is zero while no peer is busy.
+    fn peers_round(&self, now: Instant) -> Duration {
+        let round = TURN_TIME * self.qps.len() as u32;
+        if self.last_arrival.is_some_and(|at| now < at + round) { round } else { Duration::ZERO }
     }
 
     /// Sends what the link has room for, and then writes the CQEs. True if a packet has left.

@@ -183,6 +183,26 @@ fn qps_that_wait_for_a_busy_link_do_not_time_out() {
 }
 
 #[test]
+fn reads_do_not_time_out_while_their_responses_wait_for_thousands_of_others() {
+    let mut rig = Rig::new();
+    (0..2000).for_each(|_| rig.post(READ, 8 * MTU));
+    rig.carry(Duration::from_micros(100));
+    assert_eq!(rig.nic.counters().resent_pkts, 0);
+    assert_eq!(rig.cqes(), [(0, 0); 2000]);
+}
+
+#[test]
+fn a_qp_with_no_peer_times_out_while_others_are_busy() {
+    let mut rig = Rig::new();
+    rig.post(READ, 8);
+    rig.nic.modify_qp(1, &QpChange { dest_qp: Some(0xfffff), ..<_>::default() }).unwrap();
+    (0..100).for_each(|_| rig.post(READ, DATA_BYTES));
+    rig.carry(Duration::from_micros(20));
+    assert_eq!(rig.cqes()[0], (0, SendError::RetriesExceeded as u8));
+    assert_eq!(rig.cqes()[1..], [(0, 0); 100]);
+}
+
+#[test]
 fn every_qp_that_waits_for_a_stopped_peer_times_out() {
     let mut rig = Rig::new();
     (0..4).for_each(|_| rig.post(WRITE, DATA_BYTES));

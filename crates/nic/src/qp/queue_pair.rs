@@ -1,6 +1,6 @@
 //! A queue pair's state, and the work that each state allows.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::config::{QpAttributes, QpConfig, QpState, QpType};
 use super::receive::{ReceiveSide, Receives, Receiving};
@@ -137,11 +137,16 @@ impl Qp {
         self.requester.deadline().filter(|_| self.is_active())
     }
 
-    /// Acts on a deadline that has passed. `link_moved` is when the full link that the QP waits
-    /// for last took a packet.
-    pub fn expire(&mut self, resources: &mut Resources, link_moved: Option<Instant>, now: Instant) {
+    /// Acts on a deadline that has passed, as [`Requester::expire`] says.
+    pub fn expire(
+        &mut self,
+        resources: &mut Resources,
+        link_moved: Option<Instant>,
+        round: Duration,
+        now: Instant,
+    ) {
         let (mut sending, requester) = self.sending(resources);
-        match requester.expire(&mut sending, link_moved, now) {
+        match requester.expire(&mut sending, link_moved, round, now) {
             Ok(timed_out) => resources.counters.to_retransmits += u64::from(timed_out),
             Err(error) => self.fail(error, resources),
         }

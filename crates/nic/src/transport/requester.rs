@@ -129,6 +129,8 @@ struct Cursor {
 #[derive(Clone, Copy)]
 enum Timer {
     Ack(Instant),
+    /// The ACK timeout has passed, but the answer may be waiting for its turn at the responder.
+    Turn(Instant),
     Rnr(Instant),
 }
 
@@ -167,7 +169,7 @@ impl Requester {
 
     /// When [`expire`](Self::expire) next has work.
     pub fn deadline(&self) -> Option<Instant> {
-        self.timer.map(|(Timer::Ack(at) | Timer::Rnr(at))| at)
+        self.timer.map(|(Timer::Ack(at) | Timer::Turn(at) | Timer::Rnr(at))| at)
     }
 
     /// Sends all that the window and the wire allow.
@@ -376,19 +378,28 @@ impl Requester {
     /// True if a retry has begun.
     ///
     /// `wire_moved` is when the full wire last took a packet of any QP. Waiting for a turn on it
-    /// costs no retry, but waiting for a peer that has stopped does.
+    /// costs no retry, but waiting for a peer that has stopped does. `round` is how much longer
+    /// a busy responder may need, to give each of its QPs a turn.
     pub fn expire(
         &mut self,
         queue: &mut impl Requests,
         wire_moved: Option<Instant>,
+        round: Duration,
         now: Instant,
     ) -> Result<bool, SendError> {
         let respite = wire_moved.zip(self.limits.timeout).map(|(at, timeout)| at + timeout);
         match (self.timer, respite) {
-            (Some(Timer::Ack(_)), Some(until)) if self.held_back && until > now => {
+            (Some(Timer::Ack(_) | Timer::Turn(_)), Some(until))
+                if self.held_back && until > now =>
+            {
                 self.timer = Some(Timer::Ack(until))
             }
-            (Some(Timer::Ack(at)), _) if at <= now => return self.retry(queue).map(|()| true),
+            (Some(Timer::Ack(at)), _) if at <= now && now < at + round => {
+                self.timer = Some(Timer::Turn(at + round))
+            }
+            (Some(Timer::Ack(at) | Timer::Turn(at)), _) if at <= now => {
+                return self.retry(queue).map(|()| true);
+            }
             (Some(Timer::Rnr(at)), _) if at <= now => self.timer = None,
             _ => {}
         }

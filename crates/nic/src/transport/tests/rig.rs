@@ -224,7 +224,7 @@ impl Rig {
             return Ok(false);
         };
         self.elapsed = deadline - self.start;
-        self.requester.expire(&mut self.queue, None, deadline).map(|_| true)
+        self.requester.expire(&mut self.queue, None, Duration::ZERO, deadline).map(|_| true)
     }
 
     /// Goes on until all is done or a request fails.

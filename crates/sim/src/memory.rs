@@ -12,6 +12,9 @@ use rustix::mm::Advice;
 
 /// Faulting memory in holds up every `mmap` of the process, so it is done this much at a time.
 const FAULT_IN_BYTES: usize = 4 << 20;
+/// A longer message is checked only this far apart. Walking all pages of 1 GiB takes so long that
+/// the peers would run out of retries.
+const CHECKED_BYTES: usize = 4 << 20;
 
 /// The size of a page.
 pub fn page_size() -> usize {
@@ -144,7 +147,12 @@ impl Dma for Span {
     }
 
     fn is_mapped(&self, offset: u64, length: u64, writable: bool) -> bool {
-        self.part(offset as usize, length as usize).is_some_and(|part| part.fault_in(writable))
+        let Some(part) = self.part(offset as usize, length as usize) else { return false };
+        if part.length <= CHECKED_BYTES {
+            return part.fault_in(writable);
+        }
+        let mut samples = (0..part.length).step_by(CHECKED_BYTES).chain([part.length - 1]);
+        samples.all(|offset| part.part(offset, 1).is_some_and(|byte| byte.fault_in(writable)))
     }
 }
 
@@ -176,5 +184,27 @@ impl Dma for Mapping {
 
     fn is_mapped(&self, offset: u64, length: u64, writable: bool) -> bool {
         self.span().is_mapped(offset, length, writable)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use memmap2::MmapOptions;
+
+    use super::*;
+
+    #[test]
+    fn the_check_of_a_long_message_touches_few_pages_and_finds_a_missing_end() {
+        const BYTES: u64 = 64 * CHECKED_BYTES as u64;
+        let file = crate::os::memory_file("message").unwrap();
+        file.set_len(BYTES).unwrap();
+        let mapping = Mapping(MmapOptions::new().map_raw(&file).unwrap());
+        mapping.0.advise(memmap2::Advice::NoHugePage).ok();
+        assert!(mapping.is_mapped(0, BYTES, true));
+        let touched = rustix::fs::fstat(&file).unwrap().st_blocks as usize * 512;
+        assert!(touched <= 65 * page_size(), "{touched} bytes");
+
+        file.set_len(BYTES - page_size() as u64).unwrap();
+        assert!(!mapping.is_mapped(0, BYTES, true));
     }
 }

@@ -83,7 +83,7 @@ fn a_rate_that_broadcoms_driver_would_refuse_or_drop_is_named() {
         let ((near, _far), idle) = (rig.pair(), rig.end::<Rc>(|it| it));
         let rate = |kbit_per_second| QpAttributes::new().rate_limit(kbit_per_second);
         near.qp.modify(&rate(1000)).unwrap();
-        refused(near.qp.modify(&rate(0)), &["rate_limit is 0", "limit is 1"]);
+        refused(near.qp.modify(&rate(0)), &["rate_limit is 0", "minimum is 1"]);
         refused(near.qp.modify(&rate(u32::MAX)), &["rate_limit", "limit is 100000000"]);
         refused(near.qp.modify(&rate(2000).state(QpState::Error)), &["only in RTS"]);
         refused(idle.qp.modify(&rate(2000)), &["only in RTS"]);

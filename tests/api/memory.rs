@@ -152,6 +152,10 @@ fn memory_file(length: u64) -> File {
     file
 }
 
+fn has_dma_bufs(profile: Profile) -> bool {
+    MODERN.contains(&profile) && profile != Profile::P7Vendor7
+}
+
 #[test]
 fn a_dma_buf_is_written_and_sent_at_its_own_address_where_the_kernel_has_them() {
     const PAGE: u64 = 1 << 16;
@@ -162,11 +166,7 @@ fn a_dma_buf_is_written_and_sent_at_its_own_address_where_the_kernel_has_them() 
             rig.pd.register_dmabuf(file.as_fd(), PAGE + 16, length, ADDRESS, Access::REMOTE_WRITE)
         };
         refused(register(PAGE), &["reg_dmabuf_mr"]);
-        let profile = rig.adapter.profile();
-        assert_eq!(
-            register(100).is_ok(),
-            MODERN.contains(&profile) && profile != Profile::P7Vendor7
-        );
+        assert_eq!(register(100).is_ok(), has_dma_bufs(rig.adapter.profile()));
         let Ok(region) = register(100) else { return };
 
         let (mut pair, mut landed) = (rig.pair(), [0; 8]);
@@ -187,7 +187,7 @@ fn a_dma_buf_that_shrinks_even_in_mid_message_raises_no_signal() {
     on_every_profile(|rig| {
         let file = memory_file(BYTES as u64);
         let registered = rig.pd.register_dmabuf(file.as_fd(), 0, 1 << 16, 0, Access::REMOTE_WRITE);
-        assert_eq!(registered.is_ok(), MODERN.contains(&rig.adapter.profile()));
+        assert_eq!(registered.is_ok(), has_dma_bufs(rig.adapter.profile()));
         let Ok(region) = registered else { return };
 
         // The last packet waits for a receive, so it lands after the file has shrunk.

@@ -2,6 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{self, Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
@@ -100,9 +101,6 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     // The program may change its working directory.
     let private = &path::absolute(Environment::directory())?;
     Fabric::shared(private).context("cannot use the meeting place (BNXT_RE_DIR moves it)")?;
-    let start_capture = |path: PathBuf| {
-        Capture::start(&path).with_context(|| format!("cannot write {}", path.display()))
-    };
     let summary = arguments.summary.then(|| Summary::create(private)).transpose();
     let summary = summary.with_context(|| format!("cannot write in {}", private.display()))?;
     let environment = Environment {
@@ -110,7 +108,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         profile: arguments.chip,
         loss: arguments.loss,
         seed: arguments.seed,
-        pcap: arguments.pcap.map(start_capture).transpose()?,
+        pcap: arguments.pcap.as_deref().map(start_capture).transpose()?,
         explain: arguments.explain,
         interfaces: arguments.interfaces,
         summary: summary.as_ref().map(|summary| summary.path().into()),
@@ -138,6 +136,17 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     warn(format_args!("cannot run {}: {error}", program.display()));
     let missing = error.kind() == io::ErrorKind::NotFound;
     Ok(ExitCode::from(if missing { NOT_FOUND } else { CANNOT_EXECUTE }))
+}
+
+/// Starts a capture, unless an enclosing `run` has started this one.
+fn start_capture(path: &Path) -> Result<PathBuf> {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    match Environment::read().ok().and_then(|outer| outer.pcap) {
+        Some(outer) if identity(path).is_some_and(|file| identity(&outer) == Some(file)) => {
+            Ok(outer)
+        }
+        _ => Capture::start(path).with_context(|| format!("cannot write {}", path.display())),
+    }
 }
 
 /// Prints the summary, and ends as the program did.

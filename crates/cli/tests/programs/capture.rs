@@ -67,6 +67,7 @@ fn a_pipe_gets_whole_packets_from_several_processes_and_a_late_start() {
     let in_file = opcodes(&sandbox, "file");
     for script in [
         format!("mkfifo fifo; cat fifo >copy & ./bnxt-re run --pcap fifo {program}; wait"),
+        format!("ulimit -n 64; cat fifo >copy & ./bnxt-re run --pcap fifo {program}; wait"),
         format!("./bnxt-re run --pcap >(cat >copy) {program}; wait $!"),
     ] {
         assert_eq!(bash(&sandbox, &script), "");
@@ -93,4 +94,17 @@ fn a_nested_run_adds_to_the_capture_and_a_deleted_capture_stops_nothing() {
     assert!(count(&opcodes(&sandbox, "outer"), DATAGRAM) > 0);
     let script = "./bnxt-re run --pcap gone sh -c 'rm gone; ./scenarios every_gid'";
     assert!(bash(&sandbox, script).contains("packets are missing from the capture"));
+}
+
+#[test]
+fn a_nested_run_that_names_the_same_file_or_pipe_adds_to_it() {
+    let sandbox = Sandbox::with_c_program("scenarios");
+    sandbox.run(Setup::DEFAULT, "--pcap once ./scenarios every_gid");
+    let once = count(&opcodes(&sandbox, "once"), DATAGRAM);
+    for (setup, name) in [("", "copy"), ("mkfifo fifo; cat fifo >copy &", "fifo")] {
+        let run = format!("./bnxt-re run --pcap {name}");
+        let program = "./scenarios every_gid";
+        bash(&sandbox, &format!("{setup} {run} sh -c '{program}; {run} {program}'; wait"));
+        assert_eq!(count(&opcodes(&sandbox, "copy"), DATAGRAM), 2 * once);
+    }
 }

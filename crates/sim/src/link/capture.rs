@@ -67,7 +67,8 @@ impl Capture {
         }
         _ = fcntl_setpipe_size(&**capture.file, PIPE_BYTES);
         // The reader sees the end once no writer is left, so this copy outlasts `exec`.
-        let held = fcntl_dupfd_cloexec(&**capture.file, HELD_DESCRIPTOR)?;
+        let copy = |lowest| fcntl_dupfd_cloexec(&**capture.file, lowest);
+        let held = copy(HELD_DESCRIPTOR).or_else(|_| copy(0))?;
         fcntl_setfd(&held, FdFlags::empty())?;
         let held = held.into_raw_fd();
         // A shell's `>(command)` has no name but its descriptor's.

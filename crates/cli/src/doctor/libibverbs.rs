@@ -85,7 +85,7 @@ impl Libibverbs {
         // Nothing more is said of an adapter that does not open, since the cause is named already.
         let finding =
             (self.mismatch(adapter, provider.as_ref(), pick.and_then(|it| it.error.as_ref())))
-                .or_else(|| self.judge(pick, adapter.context.as_ref()?.chip()));
+                .or_else(|| self.judge(pick, adapter.context.as_ref()?.chip(), adapter.kernel_abi));
         adapter.findings.0.extend(finding);
         provider
     }
@@ -132,11 +132,16 @@ impl Libibverbs {
         })
     }
 
-    fn judge(&self, pick: Option<&Pick>, chip: Chip) -> Option<Finding> {
+    fn judge(&self, pick: Option<&Pick>, chip: Chip, abi: u32) -> Option<Finding> {
         let Some(pick) = pick else {
+            let other = match (abi, &self.declined) {
+                (ABI_VERSION, Some(_)) => "this libibverbs' own providers",
+                (ABI_VERSION, None) => "ibverbs-providers",
+                _ => "the libbnxt_re that came with Broadcom's driver",
+            };
             let remedy = match self.declined {
-                Some(_) => "install this libibverbs' own providers".to_owned(),
-                None => format!("install ibverbs-providers, or {}", how_to_opt_in()),
+                Some(_) => format!("install {other}"),
+                None => format!("install {other}, or {}", how_to_opt_in()),
             };
             let problem = "libibverbs has no provider for it, so C programs do not see it";
             return Some(Finding::error("no-provider", problem, remedy));

@@ -247,3 +247,61 @@ fn once_ours_is_opted_in_nothing_warns_of_broadcoms_abi() {
         assert!(!json["libibverbs"]["messages"].to_string().contains("ABI"), "{json}");
     }
 }
+
+/// The steps of docs/install.md for an image that has libibverbs, and no provider.
+#[test]
+fn the_one_file_serves_a_container_image_under_either_driver() {
+    let guide = include_str!("../../../../docs/install.md");
+    let links = guide.split_once("RUN ").unwrap().1.split_once("\n    ENV").unwrap().0;
+    assert!(links.contains(&PRIVATE_ABIS.map(|abi| abi.to_string()).join(" ")), "{links}");
+    for (chip, other) in [("p7", "ibverbs-providers"), ("p7-vendor-8", "Broadcom's driver")] {
+        let sandbox = Sandbox::new();
+        let adapter_with = |step: &str| {
+            let script = format!(
+                "unshare -rm sh -ec 'for it in /opt /etc/libibverbs.d; do mount -t tmpfs x $it; done
+                unset RDMAV_DRIVERS; export BNXT_RE_DIR=$PWD/inner; {step}; {DOCTOR}'"
+            );
+            report(&sandbox, Provider::Ours.on(chip), &script).1["adapters"][0].take()
+        };
+        let bare = adapter_with("true");
+        assert!(text(&bare["findings"][0]["remedy"]).contains(other), "{bare}");
+        let served = adapter_with(&format!(
+            "mkdir /opt/bnxt-re; cp libbnxt_re_rs.so /opt/bnxt-re; {links}
+            export RDMAV_DRIVERS=/opt/bnxt-re/libbnxt_re_rs"
+        ));
+        assert_eq!(served["provider"]["file"], "/opt/bnxt-re/libbnxt_re_rs.so");
+        assert!(findings(&served).is_empty(), "{served}");
+    }
+}
+
+#[test]
+fn every_field_of_format_1_is_there_with_its_type() {
+    // `@` is the first adapter. The types are string, number, boolean, array and 0 for null.
+    const OF_BOTH: &str = "verdict:s machine/version:s machine/kernel:s machine/architecture:s
+        machine/memlock_bytes:n findings/0/severity:s findings/0/code:s findings/0/problem:s
+        findings/0/remedy:s @name:s @software:b @node:s @pci_device:s @firmware:s @kernel_abi:n
+        @chip:s @wqe_mode:s @limits/queue_depth:n @limits/sges:n @limits/inline_bytes:n
+        @limits/cq_depth:n @limits/srq_depth:n @limits/srq_sges:n @limits/reads_in_flight:n
+        @limits/atomics:b @port/active:b @port/mtu:n @gid/index:n @gid/address:s @gid/interface:s
+        @findings:a";
+    let sandbox = Sandbox::new();
+    for (command, own) in [
+        ("doctor", "libibverbs/file:s libibverbs/messages:a @provider/kind:s @provider/file:s"),
+        ("selftest", "@checks/0/name:s @checks/0/outcome:s @checks/0/reason:0"),
+    ] {
+        let script = format!("ulimit -l 2048; ./bnxt-re {command} --json");
+        let (_, json) = report(&sandbox, Setup::DEFAULT, &script);
+        for field in [OF_BOTH, own].into_iter().flat_map(str::split_whitespace) {
+            let (path, kind) = field.split_once(':').unwrap();
+            let found = match json.pointer(&format!("/{}", path.replace('@', "adapters/0/"))) {
+                Some(Value::String(_)) => "s",
+                Some(Value::Number(_)) => "n",
+                Some(Value::Bool(_)) => "b",
+                Some(Value::Array(_)) => "a",
+                Some(Value::Null) => "0",
+                Some(Value::Object(_)) | None => "neither",
+            };
+            assert_eq!(found, kind, "{command}: {path} in {json}");
+        }
+    }
+}

@@ -7,8 +7,8 @@ use bnxt_re::kernel::boundary::DOORBELL_SYMBOL;
 use bnxt_re_ibverbs::sanitizers;
 use bnxt_re_sim::Side;
 
-use crate::controls;
 use crate::process::Process;
+use crate::{controls, thread_sanitizer};
 
 /// The provider's way to ring a doorbell: see `DOORBELL_SYMBOL`.
 #[unsafe(no_mangle)]
@@ -20,7 +20,10 @@ pub extern "C" fn bnxt_re_software_doorbell(register: usize, value: u64) {
 pub extern "C" fn tell_adapter(register: usize, value: u64) {
     match Process::running() {
         Some(process) if register == 0 => process.doorbell.idle(),
-        Some(process) => process.doorbell.ring(register, value),
+        Some(process) => {
+            thread_sanitizer::release();
+            process.doorbell.ring(register, value);
+        }
         None => {}
     }
 }

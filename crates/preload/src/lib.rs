@@ -13,6 +13,7 @@ mod interpose;
 mod last_thread;
 mod old_glibc;
 mod process;
+mod thread_sanitizer;
 #[cfg(target_arch = "x86_64")]
 mod trap;
 mod tree;

@@ -309,6 +309,63 @@ static void two_threads(void)
 	close_device();
 }
 
+enum { HANDED_OVER = 16 };
+
+static void take_over(uint64_t wr_id)
+{
+	EQUAL(*(int *)wr_id, 1);
+	free((void *)wr_id);
+}
+
+static void *poll_plain(void *cq)
+{
+	for (int i = 0; i < HANDED_OVER; i++)
+		take_over(next_completion(cq).wr_id);
+	return NULL;
+}
+
+static void *poll_extended(void *argument)
+{
+	struct ibv_cq_ex *cq = argument;
+
+	for (int taken = 0; taken < HANDED_OVER;) {
+		if (ibv_start_poll(cq, &(struct ibv_poll_cq_attr){ 0 }))
+			continue;
+		do
+			take_over(cq->wr_id), taken++;
+		while (!ibv_next_poll(cq));
+		ibv_end_poll(cq);
+	}
+	return NULL;
+}
+
+/* Only each request's own completion orders the two threads' use of what its wr_id leads to. */
+static void poster_and_poller(void)
+{
+	open_device();
+	for (int extended = 0; extended < 2; extended++) {
+		struct ibv_cq_init_attr_ex attr = { .cqe = 2 * HANDED_OVER };
+		struct ibv_cq *cq = ibv_cq_ex_to_cq(ibv_create_cq_ex(context, &attr));
+		struct end end = { .shape = RC };
+		pthread_t thread;
+
+		CHECK(cq && (end.qp = try_qp(&end.shape, cq, cq)));
+		connect_end(&end, end.qp->qp_num);
+		OK(pthread_create(&thread, NULL, extended ? poll_extended : poll_plain, cq));
+		for (int i = 0; i < HANDED_OVER; i++) {
+			int *state = malloc(sizeof(*state));
+			struct ibv_send_wr wr = request(&end, IBV_WR_RDMA_WRITE, (uintptr_t)state, NULL, 0);
+
+			*state = 1;
+			OK(post(&end, &wr));
+		}
+		OK(pthread_join(thread, NULL));
+		OK(ibv_destroy_qp(end.qp));
+		OK(ibv_destroy_cq(cq));
+	}
+	close_device();
+}
+
 static void forked_child_opens(void)
 {
 	open_device();
@@ -485,7 +542,7 @@ int main(int count, char **arguments)
 		SCENARIO(closed_descriptors), SCENARIO(main_leaves_before_opening),
 		SCENARIO(main_leaves_after_opening), SCENARIO(two_threads),
 		SCENARIO(forked_child_opens), SCENARIO(own_bugs), SCENARIO(second_libibverbs),
-		SCENARIO(pending_dlerror), SCENARIO(dmabuf_probe),
+		SCENARIO(pending_dlerror), SCENARIO(dmabuf_probe), SCENARIO(poster_and_poller),
 	};
 
 	for (size_t i = 0; count == 2 && i < COUNT(scenarios); i++) {

@@ -85,7 +85,7 @@ fn the_sanitizers_report_nothing_of_ours() {
         let sandbox = Sandbox::with_sanitized_program("scenarios", sanitizer);
         // The shim's defaults must do alone, where a harness clears the environment.
         for prefix in ["", "env -u ASAN_OPTIONS -u TSAN_OPTIONS"] {
-            for scenario in ["stream", "forked_child_opens", "two_threads"] {
+            for scenario in ["stream", "forked_child_opens", "two_threads", "poster_and_poller"] {
                 let line = format!("{prefix} ./scenarios-{sanitizer} {scenario}");
                 let output = sandbox.run(Setup::DEFAULT, &line);
                 // LeakSanitizer says this in the forked child of any process with threads.

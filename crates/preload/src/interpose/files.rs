@@ -10,6 +10,7 @@ use crate::descriptors::{self, Node};
 use crate::exports::{doorbells_are_plain, traps_all_doorbells};
 use crate::glue::{Hidden, errno, interpose, set_errno, to_c};
 use crate::process::Process;
+use crate::thread_sanitizer;
 
 /// `_IOC_TYPE` of the requests that every file takes, such as `FIONBIO`.
 const GENERIC_IOCTL_TYPE: u8 = b'T';
@@ -18,8 +19,12 @@ unsafe fn write_command(node: &Node, command: *const u8, length: usize) -> io::R
     if command.is_null() {
         return Err(errno(libc::EFAULT));
     }
+    // rdma_cm's requests, and the waits for their events, are all commands.
+    thread_sanitizer::release();
     // SAFETY: the program vouches for the command and the addresses in it.
-    unsafe { node.file.write(slice::from_raw_parts(command, length)) }.map(|()| length as isize)
+    unsafe { node.file.write(slice::from_raw_parts(command, length)) }?;
+    thread_sanitizer::acquire();
+    Ok(length as isize)
 }
 
 unsafe fn verbs_ioctl(node: &Node, request: c_ulong, header: *mut u8) -> io::Result<c_int> {

@@ -11,6 +11,7 @@ use bnxt_re_ibverbs::{Function, ibv_context, ibv_device};
 
 use crate::exports::{bnxt_re_software_doorbell, doorbells_are_plain};
 use crate::glue::{errno, to_c};
+use crate::thread_sanitizer;
 
 const STOCK_LIBRARY: &str = "libbnxt_re-rdmav";
 
@@ -85,6 +86,9 @@ unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_contex
         {
             STOCK_POLL_CQ.get_or_init(|| mem::transmute::<Function, PollCq>(ops.poll_cq));
             ops.poll_cq = (poll_cq as *const ()).expose_provenance();
+        }
+        if !opened.is_null() {
+            thread_sanitizer::watch_completions(opened);
         }
         opened
     }

@@ -150,9 +150,11 @@ impl Hwrm {
                 AllocOutput { id: self.last_id }.emit(out);
             }
             FUNC_RESET | FUNC_DRV_RGTR | FUNC_DRV_UNRGTR | FW_SET_TIME | NVM_GET_DEV_INFO => {}
-            PORT_QSTATS | PORT_QSTATS_EXT | PORT_LED_QCAPS | STAT_CTX_FREE | STAT_CTX_CLR_STATS => {
-            }
-            QUEUE_PRI2COS_QCFG | QUEUE_DSCP2PRI_QCFG | QUEUE_DSCP2PRI_CFG => {}
+            PORT_LED_QCAPS | PORT_QSTATS | PORT_QSTATS_EXT | CFA_FLOW_STATS => {}
+            STAT_CTX_FREE | STAT_CTX_CLR_STATS => {}
+            // There is one queue, and the link needs no flow control.
+            QUEUE_PRI2COS_QCFG | QUEUE_PRI2COS_CFG | QUEUE_DSCP2PRI_QCFG | QUEUE_DSCP2PRI_CFG => {}
+            QUEUE_COS2BW_QCFG | QUEUE_COS2BW_CFG | QUEUE_PFCENABLE_QCFG | QUEUE_PFCENABLE_CFG => {}
             VNIC_QCAPS | VNIC_UPDATE | VNIC_TPA_CFG | VNIC_RSS_CFG | VNIC_PLCMODES_CFG => {}
             VNIC_RSS_COS_LB_CTX_FREE | CFA_L2_FILTER_FREE | CFA_L2_SET_RX_MASK => {}
             RING_CMPL_RING_CFG_AGGINT_PARAMS => {}

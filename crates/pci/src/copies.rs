@@ -55,16 +55,24 @@ impl Group {
 /// The bus address of each [`Group`]'s table, from a driver that keeps copies.
 pub type Tables = [Option<u64>; 4];
 
-/// The group of a doorbell that user space may ring, and the word of a block that has its copy.
-fn place(doorbell: Doorbell) -> Option<(Group, usize)> {
+/// What a doorbell tells its queue. A later one with the same purpose takes the place of its copy.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Purpose {
+    Index,
+    Arm,
+}
+
+/// The group and the purpose of a doorbell that user space may ring.
+///
+/// Its copy may be in any word of the queue's block, since the driver's releases order them differently.
+fn classify(doorbell: Doorbell) -> Option<(Group, Purpose)> {
     Some(match doorbell.kind() {
-        doorbell::SQ => (Group::Sq, 0),
-        doorbell::RQ => (Group::Rq, 0),
-        doorbell::SRQ => (Group::Srq, 0),
-        doorbell::SRQ_ARM => (Group::Srq, 2),
-        doorbell::CQ_ARMSE | doorbell::CQ_ARMALL => (Group::Cq, 1),
-        doorbell::CQ_CUTOFF_ACK => (Group::Cq, 2),
-        doorbell::CQ => (Group::Cq, 3),
+        doorbell::SQ => (Group::Sq, Purpose::Index),
+        doorbell::RQ => (Group::Rq, Purpose::Index),
+        doorbell::SRQ => (Group::Srq, Purpose::Index),
+        doorbell::SRQ_ARM => (Group::Srq, Purpose::Arm),
+        doorbell::CQ | doorbell::CQ_CUTOFF_ACK => (Group::Cq, Purpose::Index),
+        doorbell::CQ_ARMSE | doorbell::CQ_ARMALL => (Group::Cq, Purpose::Arm),
         _ => return None,
     })
 }
@@ -75,8 +83,8 @@ fn place(doorbell: Doorbell) -> Option<(Group, usize)> {
 /// mismatch is therefore a fault only if it is still there when its queue is destroyed.
 #[derive(Default)]
 pub struct Copies {
-    /// The doorbell and the copy, by group, queue and word.
-    mismatches: BTreeMap<(Group, u32, usize), (Doorbell, Option<Doorbell>)>,
+    /// The doorbell and the copy, by group, queue and purpose.
+    mismatches: BTreeMap<(Group, u32, Purpose), (Doorbell, Option<Doorbell>)>,
 }
 
 impl Copies {
@@ -88,9 +96,9 @@ impl Copies {
         dpi: u32,
         doorbell: Doorbell,
     ) -> Result<()> {
-        let Some((group, word)) = place(doorbell) else { return Ok(()) };
+        let Some((group, purpose)) = classify(doorbell) else { return Ok(()) };
         let Some(table) = tables[group as usize] else { return Ok(()) };
-        let key = (group, doorbell.xid(), word);
+        let key = (group, doorbell.xid(), purpose);
         self.mismatches.remove(&key);
         let mut copy = None;
         let pages = pages(memory, table, dpi)?;
@@ -100,9 +108,12 @@ impl Copies {
                 0 => group.words() * WORD_BYTES,
                 stride => 32 << stride,
             };
-            for (index, block) in page.chunks_exact(block_bytes).enumerate() {
-                let found = Doorbell(get::<u64>(block, word * WORD_BYTES) & !DEBUG_TRACE);
-                if !found.is_valid() || place(found) != Some((group, word)) {
+            let words = page.chunks_exact(block_bytes).enumerate().flat_map(|(index, block)| {
+                (0..group.words()).map(move |word| (index, get::<u64>(block, word * WORD_BYTES)))
+            });
+            for (index, word) in words {
+                let found = Doorbell(word & !DEBUG_TRACE);
+                if !found.is_valid() || classify(found) != Some((group, purpose)) {
                     continue;
                 }
                 if found.0 == doorbell.0 {
@@ -122,7 +133,7 @@ impl Copies {
 
     /// Forgets a queue that is being destroyed, and fails if a copy of its doorbells was wrong.
     pub fn destroy(&mut self, group: Group, xid: u32) -> Result<()> {
-        let own = (group, xid, 0)..(group, xid, group.words());
+        let own = (group, xid, Purpose::Index)..=(group, xid, Purpose::Arm);
         match self.mismatches.extract_if(own, |_, _| true).last() {
             None => Ok(()),
             Some((_, (Doorbell(rung), None))) => {
@@ -138,7 +149,7 @@ impl Copies {
 /// Release 233 gives every queue of a page the first block, so they overwrite each other's copies.
 fn is_only_block_in_use(page: &[u8], block_bytes: usize) -> bool {
     let mut others = page[block_bytes..].chunks_exact(WORD_BYTES).map(|it| Doorbell(get(it, 0)));
-    !others.any(|word| word.is_valid() && place(word).is_some())
+    !others.any(|word| word.is_valid() && classify(word).is_some())
 }
 
 fn read_page(memory: &Memory, address: u64) -> Result<[u8; PAGE_BYTES as usize]> {

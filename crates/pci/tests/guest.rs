@@ -176,3 +176,20 @@ fn a_cq_error_goes_only_to_a_driver_that_has_named_its_version() {
         assert_eq!(events, expected);
     }
 }
+
+#[test]
+fn a_cqs_arm_may_have_its_copy_in_any_word_of_the_block() {
+    for (word, is_copied) in [(1, true), (2, true), (4, false)] {
+        let mut driver = Driver::load(Chip::P7);
+        let table = bytes!(64, 0 => 0x1a3u16, 16 => 0x19u16, 24 => Page::CopyTable.address());
+        driver.hwrm(table).unwrap();
+        let create = bytes!(64, 0 => 0x09u8, 32 => DPI, 36 => 128u32, 40 => Page::Cq.address());
+        let cq = driver.command(create).unwrap();
+        let arm = 6 << 60 | 1 << 58 | u64::from(cq) << 32;
+        driver.poke(Page::Copies, 128 + 8 * word, &arm.to_le_bytes());
+        driver.ring(DPI, arm);
+        driver.command(bytes!(32, 0 => 0x0au8, 16 => cq)).unwrap();
+        let lines = driver.function.take_explanations();
+        assert_eq!(lines.is_empty(), is_copied, "word {word}: {lines:?}");
+    }
+}

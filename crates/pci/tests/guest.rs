@@ -193,3 +193,28 @@ fn a_cqs_arm_may_have_its_copy_in_any_word_of_the_block() {
         assert_eq!(lines.is_empty(), is_copied, "word {word}: {lines:?}");
     }
 }
+
+#[test]
+fn only_qp1_and_the_kernels_qps_may_use_bus_addresses() {
+    const GSI: u8 = 7;
+    const UD: u8 = 4;
+    for (qp_type, dpi, succeeds) in [(UD, 0u8, true), (UD, 16, false), (GSI, 16, true)] {
+        let mut driver = Driver::load(Chip::P7);
+        let create = bytes!(64, 0 => 0x09u8, 36 => 128u32, 40 => Page::Cq.address());
+        let cq = driver.command(create).unwrap();
+        let ah = driver.command(bytes!(64, 0 => 0x15u8, 24 => 1u128.swap_bytes())).unwrap();
+        let create = bytes!(112, 0 => 0x01u8, 24 => 0x16u32, 28 => qp_type, 29 => 1u8, 32 => dpi,
+            36 => 256u32, 40 => 32u32, 46 => 6u16, 48 => cq, 52 => cq,
+            64 => Page::SqList.address(), 72 => Page::Rq.address());
+        let qp = driver.command(create).unwrap();
+        for state in 1..=3u8 {
+            driver.command(bytes!(144, 0 => 0x03u8, 16 => 1u32, 20 => qp, 24 => state)).unwrap();
+        }
+        let send = bytes!(48, 0 => 0x03_01_00u32, 8 => 8u32, 16 => 1u32, 20 => ah,
+            32 => Page::Source.address(), 40 => u32::MAX, 44 => 8u32);
+        driver.poke(Page::Sq, 0, &send);
+        driver.ring(0, u64::from(qp) << 32 | 3);
+        let [phase, status] = driver.peek(Page::Cq, 24);
+        assert_eq!((phase, status == 0), (1, succeeds), "type {qp_type}, DPI {dpi}");
+    }
+}

@@ -54,6 +54,8 @@ impl Qps {
             QP_TYPE_GSI => (QpType::Ud, GSI_NUMBER),
             other => bail!("no QP has type {other}"),
         };
+        // Broadcom's own driver names its doorbell page by a number that a program's may have too.
+        let is_kernels = command.dpi == KERNEL_DPI || number == GSI_NUMBER;
         let config = QpConfig {
             number,
             qp_type,
@@ -64,7 +66,7 @@ impl Qps {
             recv_cq: command.rcq_cid,
             sq_sig_all: has(QP_FORCE_COMPLETION),
             // The driver asks for it on every QP, but it would open all memory to a program.
-            reserved_lkey: has(QP_RESERVED_LKEY_ENABLE) && command.dpi == KERNEL_DPI,
+            reserved_lkey: has(QP_RESERVED_LKEY_ENABLE) && is_kernels,
         };
         let pages = |root, pg_size_lvl: u8, depth, slots| {
             ring_pages(

@@ -42,9 +42,9 @@ pub const CFA_L2_SET_RX_MASK: u16 = 0x93;
 pub const STAT_CTX_ALLOC: u16 = 0xb0;
 pub const STAT_CTX_FREE: u16 = 0xb1;
 pub const STAT_CTX_CLR_STATS: u16 = 0xb3;
-pub const CFA_FLOW_STATS: u16 = 0x106;
 pub const PORT_QSTATS_EXT: u16 = 0xb4;
 pub const FW_SET_TIME: u16 = 0xc8;
+pub const CFA_FLOW_STATS: u16 = 0x106;
 pub const FUNC_RESOURCE_QCAPS: u16 = 0x190;
 pub const FUNC_BACKING_STORE_CFG_V2: u16 = 0x1a3;
 pub const FUNC_DBR_PACING_QCFG: u16 = 0x1a6;
@@ -71,6 +71,10 @@ pub const CFG_NUM_VNICS: u32 = 0x80;
 pub const CFG_NUM_STAT_CTXS: u32 = 0x100;
 pub const CFG_ASYNC_EVENT_CR: u32 = 0x4000;
 pub const CFG_NUM_MSIX: u32 = 0x20_0000;
+
+pub const QUEUE_USE_PROFILE_TYPE: u8 = 0x2;
+pub const QUEUE_PROFILE_LOSSLESS: u8 = 1;
+pub const QUEUE_PROFILE_TYPE_ROCE_AND_NIC: u8 = 0x3;
 
 pub const PHY_FORCE_LINK_DWN: u32 = 0x4000;
 pub const PHY_LINK: u8 = 2;
@@ -203,6 +207,10 @@ layouts! {
 
     struct QueueQportcfgOutput {
         8 => max_configurable_queues: u8,
+        9 => max_configurable_lossless_queues: u8,
+        11 => queue_cfg_info: u8,
+        16 => queue_id0_service_profile: u8,
+        31 => queue_id0_service_profile_type: u8,
     }
 
     struct PortPhyQcapsOutput {

@@ -116,7 +116,7 @@ impl Hwrm {
                     self.doorbell_copies[group] = Some(page_dir);
                 }
             }
-            QUEUE_QPORTCFG => QueueQportcfgOutput { max_configurable_queues: 1 }.emit(out),
+            QUEUE_QPORTCFG => QUEUES.emit(out),
             PORT_PHY_QCAPS => {
                 PortPhyQcapsOutput { port_cnt: 1, supported_speeds_force_mode: PHY_SUPPORTS_100GB }
                     .emit(out);
@@ -212,6 +212,15 @@ const RESOURCES: FuncResourceQcapsOutput = FuncResourceQcapsOutput {
     max_l2_ctxs: MAX_RESOURCES,
     max_vnics: MAX_RESOURCES,
     max_stat_ctx: MAX_RESOURCES,
+};
+
+/// Broadcom's own driver turns on flow control, and so needs a lossless queue.
+const QUEUES: QueueQportcfgOutput = QueueQportcfgOutput {
+    max_configurable_queues: 1,
+    max_configurable_lossless_queues: 1,
+    queue_cfg_info: QUEUE_USE_PROFILE_TYPE,
+    queue_id0_service_profile: QUEUE_PROFILE_LOSSLESS,
+    queue_id0_service_profile_type: QUEUE_PROFILE_TYPE_ROCE_AND_NIC,
 };
 
 fn capabilities(chip: Chip, mac_address: [u8; 6]) -> FuncQcapsOutput {

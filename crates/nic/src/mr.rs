@@ -192,6 +192,7 @@ impl Keys {
     }
 
     /// The memory behind `wanted`, if its key allows `access`. No bytes need no key.
+    #[inline]
     pub fn resolve(&self, domain: Domain, wanted: Sge, access: Access) -> Result<Span<'_>, Denial> {
         if wanted.length == 0 {
             return Ok(Span { memory: None, offset: 0 });

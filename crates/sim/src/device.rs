@@ -100,12 +100,16 @@ impl Device {
         }
         for function in &mut self.functions {
             function.kernel.handle_events(&mut function.nic);
-            function.publish_counters();
         }
+        has_worked
+    }
+
+    /// Adds what the rounds have counted to the totals that other processes see.
+    pub fn publish_counters(&mut self) {
+        self.functions.iter_mut().for_each(Function::publish_counters);
         if let Some(summary) = &mut self.summary {
             summary.publish(&self.functions);
         }
-        has_worked
     }
 
     /// Gives each function a turn on the link. True if a packet has left.
@@ -142,10 +146,13 @@ impl Device {
 
     /// When [`run`](Self::run) may next have work that no doorbell, command or frame brings.
     pub fn deadline(&self) -> Option<Instant> {
-        let timers = self.functions.iter().map(|function| function.nic.deadline());
-        let timers = timers.chain([self.management.deadline()]).filter(|_| !self.is_paused);
-        let refills = self.functions.iter().map(|function| function.kernel.events.deadline());
-        timers.chain(refills).flatten().min()
+        let earlier = |a: Option<Instant>, b| a.zip(b).map(|(a, b)| a.min(b)).or(a).or(b);
+        let (mut timers, mut refills) = (self.management.deadline(), None);
+        for Function { kernel, nic, .. } in &self.functions {
+            timers = earlier(timers, nic.deadline());
+            refills = earlier(refills, kernel.events.deadline());
+        }
+        earlier(timers.filter(|_| !self.is_paused), refills)
     }
 
     /// Whether a packet waits for room in a ring.

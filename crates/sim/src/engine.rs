@@ -54,9 +54,10 @@ impl Shared {
         let now = Instant::now();
         let mut rounds = if self.has_peers { SHARED_ROUNDS } else { usize::MAX };
         // Time stands still, or short RNR timers could run out for ever with the lock held.
-        while rounds > 0 && state.device.run(now) {
+        while rounds > 0 && state.device.run(now) && self.station.has_work() {
             rounds -= 1;
         }
+        state.device.publish_counters();
         let armed = self.has_peers && state.device.has_armed_cqs() && !state.device.is_paused;
         // Only a later try finds out that the peer whose ring is full has died.
         let retry = state.device.is_held_back().then(|| now + LIVENESS_PERIOD);

@@ -52,6 +52,9 @@ impl Qp1 {
     ) -> bool {
         self.waiting.extend(new);
         let before = self.waiting.len();
+        if before == 0 {
+            return false;
+        }
         self.waiting.retain(|Datagram { route, mad }| {
             let ends = wire::Route::between(gid::from_ip(route.local), gid::from_ip(route.remote));
             let body = Body::Datagram { qkey: QKEY, source_qp: QP1, imm_or_inv: ImmOrInv::None };

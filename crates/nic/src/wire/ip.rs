@@ -11,6 +11,7 @@ const IPV4_BYTES: usize = 20;
 const IPV6_BYTES: usize = 40;
 const UDP_BYTES: usize = 8;
 const IPV4_WITHOUT_OPTIONS: u8 = 0x45;
+const IPV4_MAPPED: u128 = Ipv4Addr::UNSPECIFIED.to_ipv6_mapped().to_bits();
 const IPV4_CHECKSUM: std::ops::Range<usize> = 10..12;
 const DONT_FRAGMENT: u16 = 0x4000;
 const IPV6_VERSION: u32 = 6;
@@ -22,8 +23,10 @@ const ROCE_PORT: u16 = 4791;
 const FIRST_SOURCE_PORT: u16 = 0xc000;
 
 /// Whether `gid` stands for an IPv4 address.
+#[inline]
 pub fn is_ipv4(gid: Ipv6Addr) -> bool {
-    gid.to_ipv4_mapped().is_some()
+    // Several times faster than `to_ipv4_mapped`, and each packet asks four times.
+    gid.to_bits() >> Ipv4Addr::BITS == IPV4_MAPPED >> Ipv4Addr::BITS
 }
 
 /// The UDP port that packets for a QP come from.
@@ -59,23 +62,27 @@ impl Route {
         }
     }
 
-    fn ipv4_ends(&self) -> Option<(Ipv4Addr, Ipv4Addr)> {
-        self.source.to_ipv4_mapped().zip(self.destination.to_ipv4_mapped())
+    #[inline]
+    fn is_ipv4(&self) -> bool {
+        is_ipv4(self.source) && is_ipv4(self.destination)
     }
 
+    #[inline]
     fn ip_length(&self) -> usize {
-        if self.ipv4_ends().is_some() { IPV4_BYTES } else { IPV6_BYTES }
+        if self.is_ipv4() { IPV4_BYTES } else { IPV6_BYTES }
     }
 
+    #[inline]
     pub(super) fn header_length(&self) -> usize {
         self.ip_length() + UDP_BYTES
     }
 
+    #[inline]
     pub(super) fn emit(&self, out: &mut Writer, frame_length: usize, destination_qp: u32) {
         let udp_length = (frame_length - self.ip_length()) as u16;
-        match self.ipv4_ends() {
-            Some(ends) => out.put(self.ipv4_header(ends, frame_length as u16)),
-            None => self.emit_ipv6(out, udp_length),
+        match self.is_ipv4() {
+            true => out.put(self.ipv4_header(frame_length as u16)),
+            false => self.emit_ipv6(out, udp_length),
         }
         out.put(udp_source_port(destination_qp).to_be_bytes());
         out.put(ROCE_PORT.to_be_bytes());
@@ -84,7 +91,7 @@ impl Route {
         out.put([0; 2]);
     }
 
-    fn ipv4_header(&self, ends: (Ipv4Addr, Ipv4Addr), length: u16) -> [u8; IPV4_BYTES] {
+    fn ipv4_header(&self, length: u16) -> [u8; IPV4_BYTES] {
         let mut header = [0; IPV4_BYTES];
         let mut out = Writer(&mut header);
         out.put([IPV4_WITHOUT_OPTIONS, self.traffic_class]);
@@ -92,8 +99,8 @@ impl Route {
         out.put([0; 2]);
         out.put(DONT_FRAGMENT.to_be_bytes());
         out.put([self.hop_limit, PROTOCOL_UDP, 0, 0]);
-        out.put(ends.0.octets());
-        out.put(ends.1.octets());
+        out.put((self.source.to_bits() as u32).to_be_bytes());
+        out.put((self.destination.to_bits() as u32).to_be_bytes());
         let checksum = internet_checksum(&header);
         header[IPV4_CHECKSUM].copy_from_slice(&checksum.to_be_bytes());
         header
@@ -111,6 +118,7 @@ impl Route {
     }
 
     /// Reads past the UDP header, and returns the IP header's bytes too.
+    #[inline]
     pub(super) fn parse<'a>(input: &mut Reader<'a>) -> Option<(Self, &'a [u8])> {
         let frame = input.0;
         let route = match *frame.first()? {
@@ -127,8 +135,8 @@ impl Route {
     fn parse_ipv4(input: &mut Reader) -> Option<Self> {
         let [_, traffic_class, .., hop_limit, protocol, _, _] = input.take::<12>()?;
         let route = Self {
-            source: Ipv4Addr::from(input.take::<4>()?).to_ipv6_mapped(),
-            destination: Ipv4Addr::from(input.take::<4>()?).to_ipv6_mapped(),
+            source: Ipv6Addr::from_bits(IPV4_MAPPED | u128::from(input.u32()?)),
+            destination: Ipv6Addr::from_bits(IPV4_MAPPED | u128::from(input.u32()?)),
             destination_mac: [0; 6],
             traffic_class,
             flow_label: 0,
@@ -155,8 +163,6 @@ impl Route {
 
 fn internet_checksum(header: &[u8]) -> u16 {
     let words = header.as_chunks().0.iter().copied().map(u16::from_be_bytes);
-    !words.fold(0, |sum: u16, word| {
-        let (sum, carry) = sum.overflowing_add(word);
-        sum + u16::from(carry)
-    })
+    let fold = |sum: u32| (sum & 0xffff) + (sum >> u16::BITS);
+    !fold(fold(words.map(u32::from).sum())) as u16
 }

@@ -36,6 +36,7 @@ impl Headers {
     }
 
     /// The length of the frame that carries `payload` bytes.
+    #[inline]
     pub fn frame_length(&self, payload: usize) -> usize {
         self.route.header_length()
             + BTH_BYTES

@@ -28,13 +28,15 @@ const POLLER_GRACE: Duration = Duration::from_micros(100);
 const LISTEN_PERIOD: Duration = Duration::from_millis(100);
 /// A peer that never stops sending must not keep a poller from its completions.
 const SHARED_ROUNDS: usize = 16;
-/// A poller offers its processor after this many polls that find no work.
-const POLLS_PER_YIELD: u32 = 64;
+/// A poller offers its processor after this many polls that find no work, which outlast a round trip.
+const POLLS_PER_YIELD: u32 = 192;
 
 struct State {
     device: Device,
     /// When the thread wakes by itself, and whether frames wake it sooner.
     asleep: Option<(Instant, bool)>,
+    /// When there is next work that no doorbell, command or frame brings.
+    deadline: Option<Instant>,
     last_poll: Option<Instant>,
     listen_until: Instant,
     stopping: bool,
@@ -50,8 +52,7 @@ struct Shared {
 
 impl Shared {
     /// Works until nothing is left, and sees to it that the thread wakes for what comes later.
-    fn work(&self, state: &mut State) -> Instant {
-        let now = Instant::now();
+    fn work(&self, state: &mut State, now: Instant) {
         let mut rounds = if self.has_peers { SHARED_ROUNDS } else { usize::MAX };
         // Time stands still, or short RNR timers could run out for ever with the lock held.
         while rounds > 0 && state.device.run(now) && self.station.has_work() {
@@ -61,14 +62,13 @@ impl Shared {
         let armed = self.has_peers && state.device.has_armed_cqs() && !state.device.is_paused;
         // Only a later try finds out that the peer whose ring is full has died.
         let retry = state.device.is_held_back().then(|| now + LIVENESS_PERIOD);
-        let deadline = state.device.deadline().into_iter().chain(retry).min();
+        state.deadline = state.device.deadline().into_iter().chain(retry).min();
         if let Some((until, listening)) = state.asleep
-            && (deadline.is_some_and(|deadline| deadline < until) || armed && !listening)
+            && (state.deadline.is_some_and(|deadline| deadline < until) || armed && !listening)
         {
             state.asleep = None;
             self.station.wake();
         }
-        now
     }
 
     fn serve(&self) {
@@ -84,8 +84,9 @@ impl Shared {
             {
                 state.listen_until = Instant::now() + LISTEN_PERIOD;
             }
-            state.device.refill_event_files(Instant::now());
-            let now = self.work(&mut state);
+            let now = Instant::now();
+            state.device.refill_event_files(now);
+            self.work(&mut state, now);
             let (until, listening) = self.plan_sleep(&state, now);
             state.asleep = Some((until, listening));
             drop(state);
@@ -126,6 +127,7 @@ impl Engine {
         let state = State {
             device,
             asleep: None,
+            deadline: None,
             last_poll: None,
             listen_until: Instant::now(),
             stopping: false,
@@ -148,7 +150,7 @@ impl Engine {
             // Whoever has just changed an interface finds its device changed too.
             state.device.follow_netdevs();
             let result = change(&mut state.device);
-            self.shared.work(&mut state);
+            self.shared.work(&mut state, Instant::now());
             result
         })
     }
@@ -158,7 +160,10 @@ impl Engine {
         let shared = &*self.shared;
         let had_work = shared.station.has_work();
         if let Some(mut state) = shared.state.try_lock() {
-            state.last_poll = Some(uncancellable(|| shared.work(&mut state)));
+            let now = *state.last_poll.insert(Instant::now());
+            if had_work || state.deadline.is_some_and(|deadline| deadline <= now) {
+                uncancellable(|| shared.work(&mut state, now));
+            }
         }
         let polls = if had_work { 0 } else { shared.idle_polls.load(Relaxed).wrapping_add(1) };
         shared.idle_polls.store(polls, Relaxed);

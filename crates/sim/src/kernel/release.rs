@@ -75,6 +75,8 @@ pub struct Release {
     pub raw_packet_qps: bool,
     /// The `hw_counters` are named as those of other drivers are.
     pub standard_counter_names: bool,
+    /// `hw_rev` in sysfs is the PCI revision, and not the vendor's ID.
+    pub reports_revision: bool,
 }
 
 impl Release {
@@ -111,6 +113,7 @@ pub const LINUX_5_10: Release = Release {
     rate_limit: false,
     raw_packet_qps: false,
     standard_counter_names: false,
+    reports_revision: false,
 };
 
 pub const LINUX_6_1: Release = Release {
@@ -152,6 +155,7 @@ pub const LINUX_7_3: Release = Release {
     rate_limit: true,
     raw_packet_qps: true,
     standard_counter_names: true,
+    reports_revision: true,
     ..LINUX_6_12
 };
 
@@ -178,6 +182,7 @@ pub const BROADCOM_233: Release = Release {
     module_version: Some("233.2.77.9"),
     driver_methods: true,
     rate_limit: true,
+    reports_revision: true,
     ..BROADCOM_230
 };
 

@@ -66,6 +66,7 @@ impl Sysfs {
         let number = format!("{major}:{minor}");
         self.add(&verbs, &[("ibdev", &name), ("dev", &number), ("abi_version", &abi_version)]);
         let guid = in_groups(&driver.guid);
+        let hw_rev = if driver.model.release.reports_revision { 0 } else { VENDOR };
         self.add(
             &device,
             &[
@@ -74,7 +75,7 @@ impl Sysfs {
                 ("sys_image_guid", &guid),
                 ("node_desc", &DESCRIPTION),
                 ("hca_type", &DESCRIPTION),
-                ("hw_rev", &format_args!("{VENDOR:#x}")),
+                ("hw_rev", &format_args!("{hw_rev:#x}")),
                 ("fw_ver", &model::firmware_version()),
             ],
         );

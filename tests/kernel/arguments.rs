@@ -11,7 +11,7 @@ use bnxt_re::kernel::commands::DmaBuf;
 use libc::*;
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::session::{DriverReply, Session, both_ways, errno, is_soft_roce, lacks_resize};
+use crate::session::{DriverReply, Session, both_ways, errno, is_bnxt_re_of_6_1, is_soft_roce};
 use crate::transitions::Qp;
 
 const ABSENT: u32 = 0xffff;
@@ -157,11 +157,19 @@ fn raw_query_with_mask(session: &Session) -> i32 {
     })
 }
 
+/// What the bnxt_re of Linux 6.1 answers, where that differs from later ones.
+fn errno_in_6_1(case: &str) -> Option<i32> {
+    match case {
+        // It looks at the length before the core does, and then hides the core's errno.
+        "a region that wraps" => Some(ENOMEM),
+        "an empty region" => Some(EFAULT),
+        _ => (case.contains("resiz") || case.contains("poll")).then_some(EOPNOTSUPP),
+    }
+}
+
 fn check(cases: impl Iterator<Item = (i32, Case)> + Clone) {
-    let is_absent =
-        |name: &str| lacks_resize() && (name.contains("resiz") || name.contains("poll"));
-    let cases =
-        cases.map(|(errno, case)| (if is_absent(case.0) { EOPNOTSUPP } else { errno }, case));
+    let older = |name| errno_in_6_1(name).filter(|_| is_bnxt_re_of_6_1());
+    let cases = cases.map(|(errno, case)| (older(case.0).unwrap_or(errno), case));
     both_ways(|session| {
         let outcomes = cases.clone().map(|(expected, (name, run))| (name, expected, run(session)));
         let faults: Vec<_> = outcomes

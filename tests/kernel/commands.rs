@@ -4,7 +4,7 @@ use bnxt_re::abi::qp_state::{QpMask, QpType};
 use bnxt_re::{Access, QpState};
 
 use crate::session::{
-    DriverReply, PORT, both_ways, device, errno, is_soft_roce, lacks_resize, own_gid,
+    DriverReply, PORT, both_ways, device, errno, is_bnxt_re_of_6_1, is_soft_roce, own_gid,
 };
 use crate::transitions::{PEER_QP, QKEY, Qp};
 
@@ -67,7 +67,7 @@ fn each_kind_of_object_is_made_and_destroyed() {
 
 #[test]
 fn a_cq_is_resized() {
-    let expected = if lacks_resize() { libc::EOPNOTSUPP } else { 0 };
+    let expected = if is_bnxt_re_of_6_1() { libc::EOPNOTSUPP } else { 0 };
     both_ways(|session| assert_eq!(errno(session.resize_cq(session.cq.handle(), 200)), expected));
 }
 

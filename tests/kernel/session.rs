@@ -37,7 +37,7 @@ pub fn is_soft_roce() -> bool {
 }
 
 /// Whether the driver is the bnxt_re of Linux 6.1, which neither resizes nor polls a CQ.
-pub fn lacks_resize() -> bool {
+pub fn is_bnxt_re_of_6_1() -> bool {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
     guests_driver().is_some() && !is_soft_roce() && release.starts_with("6.1.")
 }

@@ -77,6 +77,8 @@ pub struct Release {
     pub standard_counter_names: bool,
     /// `hw_rev` in sysfs is the PCI revision, and not the vendor's ID.
     pub reports_revision: bool,
+    /// A region that the core refuses gives `EFAULT`, whatever the core's reason was.
+    pub hides_region_errno: bool,
 }
 
 impl Release {
@@ -114,6 +116,7 @@ pub const LINUX_5_10: Release = Release {
     raw_packet_qps: false,
     standard_counter_names: false,
     reports_revision: false,
+    hides_region_errno: true,
 };
 
 pub const LINUX_6_1: Release = Release {
@@ -135,6 +138,7 @@ pub const LINUX_6_11: Release = Release {
     tells_qp_errors_apart: true,
     reports_qp_port: true,
     srq_limit: SrqLimit::Arms,
+    hides_region_errno: false,
     ..LINUX_6_1
 };
 
@@ -171,6 +175,7 @@ pub const BROADCOM_230: Release = Release {
     reports_qp_port: true,
     srq_limit: SrqLimit::OnlyRecords,
     forces_remote_access: false,
+    hides_region_errno: false,
     ..LINUX_6_1
 };
 

@@ -48,7 +48,12 @@ impl Call<'_> {
 
     /// Returns the key, the memory that is yet to be faulted in, and whether for writing.
     pub fn reg_mr(&mut self, pd: u32, request: &RegMr) -> Result<(u32, Span, bool)> {
-        let writable = check(request)?;
+        let writable = match check(request) {
+            Err(_) if self.driver.model.release.hides_region_errno => {
+                Err(if request.length > MAX_MR_BYTES { ENOMEM } else { EFAULT })
+            }
+            checked => checked,
+        }?;
         let memory = self.caller.span(request.start, request.length as usize).ok_or(EFAULT)?;
         Ok((self.register(pd, request, Arc::new(memory))?, memory, writable))
     }

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 enum { PAGE = 4096, HUGE_PAGE = 2 << 20, TCP_PORT = 18000, PATIENCE_MS = 120000 };
@@ -119,12 +120,22 @@ static void removal(void)
 static void link_flap(void)
 {
 	struct pair pair = make_pair(RC);
+	struct utsname kernel;
 
+	OK(uname(&kernel));
+	/* That release fails every QP, and says nothing of the port. */
+	bool fails_qps = !strncmp(kernel.release, "6.1.", 4);
+
+	if (fails_qps)
+		OK(post_receive(&pair.b, 1, target, 8));
 	OK(system("ip link set eth0 down"));
-	await_event(IBV_EVENT_PORT_ERR);
+	await_event(fails_qps ? IBV_EVENT_QP_FATAL : IBV_EVENT_PORT_ERR);
 	OK(system("ip link set eth0 up"));
 	await_event(IBV_EVENT_PORT_ACTIVE);
-	round_trip(&pair, 5000, 0);
+	if (fails_qps)
+		EQUAL(next_completion(pair.b.recv_cq).status, IBV_WC_WR_FLUSH_ERR);
+	else
+		round_trip(&pair, 5000, 0);
 }
 
 /* Connects a QP to the other guest's, over a TCP connection that stays open. */

@@ -112,7 +112,7 @@ impl Doorbell {
         &self.page
     }
 
-    /// Rings the doorbell of an SQ, an RQ or an SRQ, unless that needs [`ring`](Self::ring) or
+    /// Rings the doorbell of an SQ, an RQ, an SRQ or a push, unless that needs [`ring`](Self::ring) or
     /// `diverted` is all ones. Returns whether it rang.
     #[inline(always)]
     pub fn ring_fast(&self, value: u64, serial: u32, diverted: u32) -> bool {
@@ -155,6 +155,7 @@ impl Doorbell {
     }
 
     /// Stores a doorbell's copy, if the queue keeps them.
+    #[inline]
     pub fn store_copy(&self, value: u64) {
         if let Some(copy) = &self.copy {
             // SAFETY: the slot is aligned, and inside the page.

@@ -56,7 +56,7 @@ impl Pusher {
     #[inline]
     pub fn push(&mut self, start: u32, wqe: [&[Slot]; 2], end: u32, serial: u32) {
         assert!(wqe[0].len() + wqe[1].len() <= STATIC_SLOTS as usize);
-        self.doorbell.ring(self.start_key | u64::from(start), serial);
+        self.ring(self.start_key | u64::from(start), serial);
         barrier::flush_write_combining();
         let mut to = std::ptr::with_exposed_provenance_mut::<u64>(self.buffer);
         for part in wqe {
@@ -70,7 +70,14 @@ impl Pusher {
             }
         }
         barrier::flush_write_combining();
-        self.doorbell.ring(self.end_key | u64::from(end), !serial);
+        self.ring(self.end_key | u64::from(end), !serial);
+    }
+
+    #[inline(always)]
+    fn ring(&self, value: u64, serial: u32) {
+        if !self.doorbell.ring_fast(value, serial, 0) {
+            self.doorbell.ring(value, serial);
+        }
     }
 }
 

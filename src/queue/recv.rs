@@ -55,14 +55,15 @@ impl EntryRing {
         unsafe {
             let wqe = self.ring.byte_add((index * self.entry_bytes) as usize);
             let sges = wqe.add(HEADER_SLOTS as usize);
-            let mut count = list.write(sges, &self.limits)?.slots as u32;
+            let mut count = list.write(sges, &self.limits)?.slots;
             if count == 0 {
                 // The NIC needs one SGE, even if it is empty.
                 Sge::default().write(sges);
                 count = 1;
             }
             // The type and the size in one store. The reserved fields are still zero.
-            wqe.cast::<u32>().write(u32::from(wqe_type::RECEIVE) | (HEADER_SLOTS + count) << 16);
+            let slots = HEADER_SLOTS + count as u32;
+            wqe.cast::<u32>().write(u32::from(wqe_type::RECEIVE) + (slots << 16));
             (*wqe.cast::<RecvWqe>()).tag = tag;
         }
         self.index = index + 1;
@@ -187,11 +188,12 @@ impl<T: Held> PostRecv<T> for RecvRing<T> {
         }
         // SAFETY: there is credit, so the entries of the shadow queue and the ring are free.
         unsafe {
-            self.shadow.next_record().write(wr_id);
+            let vacant = self.shadow.vacant();
+            vacant.record().write(wr_id);
             if let Err(fault) = self.ring.write(self.ring.index, list) {
                 return Err((fault, held));
             }
-            self.shadow.push(held);
+            self.shadow.push(vacant, held);
         }
         Ok(())
     }

@@ -118,6 +118,22 @@ pub fn shadow<R: Default, T: Held>(
     (shadow, producer, consumer)
 }
 
+/// The entry that the producer fills next.
+pub struct Vacant<R, T> {
+    entry: *const Entry<R, T>,
+    pub position: u32,
+}
+
+impl<R, T> Vacant<R, T> {
+    /// # Safety
+    /// The shadow queue must still be there.
+    #[inline(always)]
+    pub unsafe fn record(&self) -> *mut R {
+        // SAFETY: passed on to the caller.
+        unsafe { (*self.entry).record.get() }
+    }
+}
+
 /// The poster's end.
 pub struct Producer<R, T> {
     view: View<R, T>,
@@ -185,23 +201,22 @@ impl<R: Copy, T: Held> Producer<R, T> {
         self.stop = self.next.wrapping_add(count.min(self.room()));
     }
 
-    /// Where to write the record for the next push. It may be written while there is credit.
+    /// The entry for the next push. Its record may be written while there is credit.
     #[inline(always)]
-    pub fn next_record(&mut self) -> *mut R {
-        self.view.entry(self.next).record.get()
+    pub fn vacant(&self) -> Vacant<R, T> {
+        Vacant { entry: self.view.entry(self.next), position: self.next }
     }
 
     /// Enters the request whose record has been written.
     ///
     /// # Safety
-    /// There must be credit.
+    /// There must be credit, and the entry be this queue's [`vacant`](Self::vacant) one.
     #[inline(always)]
-    pub unsafe fn push(&mut self, held: T) {
-        let position = self.next;
-        debug_assert!(position != self.stop);
+    pub unsafe fn push(&mut self, Vacant { entry, position }: Vacant<R, T>, held: T) {
+        debug_assert!(position == self.next && position != self.stop);
         if !held.is_nothing() {
             // SAFETY: credit makes the entry ours. What it held has been taken, so nothing leaks.
-            unsafe { self.view.entry(position).held.get().write(held) };
+            unsafe { (*entry).held.get().write(held) };
         }
         self.next = position.wrapping_add(1);
     }

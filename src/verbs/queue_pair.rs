@@ -154,6 +154,7 @@ impl ProtectionDomain {
                 ring: send,
                 qp,
                 pd: self.clone(),
+                pd_identity: self.identity(),
                 psn_seed,
                 options: config.options,
                 transport: PhantomData,

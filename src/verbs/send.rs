@@ -13,6 +13,7 @@ use crate::abi::qp_state::QpState;
 use crate::error::{Refused, Result};
 use crate::queue::send::SendRing;
 use crate::resource::qp_control::{Qp, move_to};
+use crate::wqe::header::Header;
 use crate::wqe::payload::Sge;
 
 /// The sending half of a queue pair. It has one owner, so posting takes no lock.
@@ -20,6 +21,7 @@ pub struct SendQueue<K> {
     pub(super) ring: SendRing<Loan>,
     pub(super) qp: Arc<Qp<Loan>>,
     pub(super) pd: ProtectionDomain,
+    pub(super) pd_identity: usize,
     /// Makes this QP's first PSNs hard to guess.
     pub(super) psn_seed: u32,
     pub(super) options: ConnectOptions,
@@ -48,8 +50,8 @@ impl<K> SendQueue<K> {
     /// half the queue, and for a batch as long as any before it.
     #[inline(always)]
     pub fn post<D: Data>(&mut self, request: Request<K, D>) -> Result<(), Refused<D>> {
-        request.data.stage(request.wr, &mut self.ring, self.pd.identity())?;
-        self.commit(1);
+        request.data.stage(request.wr, &mut self.ring, self.pd_identity)?;
+        self.commit_one(request.wr.header);
         Ok(())
     }
 
@@ -81,13 +83,15 @@ impl<K> SendQueue<K> {
     pub unsafe fn post_raw(&mut self, request: Request<K, &[Sge]>) -> Result<()> {
         // SAFETY: passed on to the caller.
         unsafe { self.ring.stage(request.wr, request.data, None) }?;
-        self.commit(1);
+        self.commit_one(request.wr.header);
         Ok(())
     }
 
     #[inline(always)]
-    fn commit(&mut self, requests: u32) {
-        self.ring.signal_if_due(requests);
+    fn commit_one(&mut self, header: Header) {
+        if !header.is_signaled() {
+            self.ring.signal_if_due(1);
+        }
         self.ring.commit();
     }
 
@@ -111,7 +115,7 @@ impl<K> Batch<'_, K> {
     /// Adds a request, as [`SendQueue::post`] would. After a refusal the batch is as it was.
     #[inline(always)]
     pub fn add<D: Data>(&mut self, request: Request<K, D>) -> Result<(), Refused<D>> {
-        request.data.stage(request.wr, &mut self.queue.ring, self.queue.pd.identity())
+        request.data.stage(request.wr, &mut self.queue.ring, self.queue.pd_identity)
     }
 
     /// Adds a request. A refusal holds the whole request, as that of [`SendQueue::try_post`] does.
@@ -143,7 +147,8 @@ impl<K> Batch<'_, K> {
     #[inline(always)]
     pub fn commit(self) {
         if let length @ 1.. = self.queue.ring.position().wrapping_sub(self.start) {
-            self.queue.commit(length);
+            self.queue.ring.signal_if_due(length);
+            self.queue.ring.commit();
         }
         std::mem::forget(self);
     }

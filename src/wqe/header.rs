@@ -130,6 +130,11 @@ impl Header {
         self
     }
 
+    #[inline(always)]
+    pub fn is_signaled(self) -> bool {
+        self.0[0] & u64::from(wqe_flag::SIGNAL) << 8 != 0
+    }
+
     /// One of [`wqe_type`].
     #[inline]
     pub fn wqe_type(self) -> u8 {

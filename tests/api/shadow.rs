@@ -18,8 +18,9 @@ fn follow_the_model(mut random: Rng) {
                 if producer.has_credit() {
                     // SAFETY: there is credit.
                     unsafe {
-                        producer.next_record().write(id);
-                        producer.push(Some(token.clone()));
+                        let vacant = producer.vacant();
+                        vacant.record().write(id);
+                        producer.push(vacant, Some(token.clone()));
                     }
                     staged.push(id);
                 }

@@ -14,8 +14,9 @@ pub fn stage<T: Held>(producer: &mut Producer<u64, T>, wr_id: u64, held: T) -> b
     if has_room {
         // SAFETY: there is credit.
         unsafe {
-            producer.next_record().write(wr_id);
-            producer.push(held);
+            let vacant = producer.vacant();
+            vacant.record().write(wr_id);
+            producer.push(vacant, held);
         }
     }
     has_room

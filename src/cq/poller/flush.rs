@@ -130,9 +130,12 @@ impl<T: Held> Poller<T> {
 
     fn forget(&mut self, qp: &Stopped<QpHandle>) -> Vec<WorkCompletion<T>> {
         let (handle, mut outstanding) = (qp.handle(), Vec::new());
+        let mut items = self.backlog.remove(handle);
         // Left in the ring, the QP's CQEs would take room that the program counts as free.
-        self.save_cqes();
-        let items = self.backlog.remove(handle);
+        self.take_cqes(|backlog, cqe| match cqe.qp_handle() == handle.0 {
+            true => items.push(Item::Cqe(cqe)),
+            false => backlog.push(Item::Cqe(cqe)),
+        });
         self.unstopped.remove(&handle);
         if let Some(queue) = self.queues.sends(handle) {
             outstanding.extend(from_fn(|| queue.pop()));

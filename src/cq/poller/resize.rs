@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Poller;
 use crate::abi::hardware::{Cqe, cqe_type};
-use crate::cq::backlog::Item;
+use crate::cq::backlog::{Backlog, Item};
 use crate::cq::commands::flag;
 use crate::error::{Error, Result};
 use crate::queue::shadow::Held;
@@ -63,13 +63,18 @@ impl<T: Held> Poller<T> {
     ///
     /// It raises the flag first, so that no peek finds the CQ empty meanwhile.
     pub(super) fn save_cqes(&mut self) {
+        self.take_cqes(|backlog, cqe| backlog.push(Item::Cqe(cqe)));
+    }
+
+    /// As [`save_cqes`](Self::save_cqes), but `sort` puts each where it belongs.
+    pub(super) fn take_cqes(&mut self, mut sort: impl FnMut(&mut Backlog, Cqe)) {
         self.shared.commands.set(flag::BACKLOG, true);
         let mut left = self.ring.size().entries;
         while let Some(cqe) = self.ring.peek().filter(|_| left > 0) {
             if self.finish_resize(&cqe) {
                 left = self.ring.size().entries;
             } else {
-                self.backlog.push(Item::Cqe(cqe));
+                sort(&mut self.backlog, cqe);
                 self.ring.advance();
                 left -= 1;
             }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use super::control::QpControl;
 use super::doorbell::Doorbell;
 use super::push::Pusher;
-use super::shadow::{Held, Producer, SendRecord};
+use super::shadow::{Held, Producer, SendRecord, Vacant};
 use super::size::SendSize;
 use crate::abi::capabilities::WqeMode;
 use crate::abi::hardware::{
@@ -25,7 +25,6 @@ use crate::wqe::header::SendWr;
 use crate::wqe::payload::{Fault, Payload, PayloadLimits, Written};
 use crate::wqe::retransmit::{Entry, Table};
 
-const VERB: &str = "post_send";
 const ATOMIC_BYTES: u32 = 8;
 /// A UD QP of a P4 chip stalls after twice this many WQEs, unless it is modified in between.
 const STALL_PERIOD: u32 = 1 << 22;
@@ -41,10 +40,9 @@ struct Cursor {
 }
 
 /// A request that has its header, and needs its payload.
-#[derive(Clone, Copy)]
-pub struct Begun {
+pub struct Begun<T> {
     wqe: *mut SendWqe,
-    record: *mut SendRecord,
+    entry: Vacant<SendRecord, T>,
     wqe_type: u8,
 }
 
@@ -68,11 +66,11 @@ pub struct SendRing<T> {
     ring: *mut Slot,
     /// How many bytes one step of the index is.
     index_bytes: u32,
-    /// The most that one WQE moves the index.
-    max_stride: u32,
+    /// All ones if the index counts slots, and 0 if it counts WQEs.
+    slots_mask: u32,
     /// From this index on a WQE may reach the ring's end.
     wraps_from: u32,
-    max_message: u32,
+    max_message: u64,
     mtu_log2: u32,
     /// All ones if an inline request is staged and there is a pusher, and else 0.
     wants_push: u32,
@@ -114,7 +112,7 @@ impl<T: Held> SendRing<T> {
             shadow: parts.shadow,
             ring,
             index_bytes: index_slots * SLOT_BYTES,
-            max_stride,
+            slots_mask: if size.mode == WqeMode::Variable { u32::MAX } else { 0 },
             wraps_from: size.entries - max_stride,
             max_message: 0,
             mtu_log2: 0,
@@ -159,7 +157,8 @@ impl<T: Held> SendRing<T> {
                 return self.stage_slow(wr.wr_id, a, b, c, d, payload, held);
             }
             let begun = self.begin(wr);
-            self.finish(begun, payload, held).map_err(refusal)
+            // The slow path finds the fault again, so that this one need not keep it.
+            self.finish(begun, payload, held).or_else(|(_, held)| self.finish_slow(payload, held))
         }
     }
 
@@ -188,7 +187,7 @@ impl<T: Held> SendRing<T> {
     /// # Safety
     /// The queue must [have room](Self::has_room).
     #[inline(always)]
-    pub unsafe fn begin(&mut self, wr: SendWr) -> Begun {
+    pub unsafe fn begin(&mut self, wr: SendWr) -> Begun<T> {
         // SAFETY: there is credit, and the ring holds the shadow's depth of the largest WQEs.
         unsafe { self.begin_at(self.next_wqe(), wr) }
     }
@@ -196,20 +195,21 @@ impl<T: Held> SendRing<T> {
     /// # Safety
     /// There must be credit, and `wqe` must be writable.
     #[inline(always)]
-    unsafe fn begin_at(&mut self, wqe: *mut SendWqe, SendWr { wr_id, header }: SendWr) -> Begun {
+    unsafe fn begin_at(&mut self, wqe: *mut SendWqe, SendWr { wr_id, header }: SendWr) -> Begun<T> {
         let (wqe_type, start) = (header.wqe_type(), self.cursor.index as u16);
         // SAFETY: passed on to the caller.
         unsafe {
             // Volatile, since a vector copy would stall on a header that was just stored in words.
             (0..4).for_each(|word| wqe.cast::<u64>().add(word).write_volatile(header.0[word]));
-            let record = self.shadow.next_record();
+            let entry = self.shadow.vacant();
+            let record = entry.record();
             ((*record).wr_id, (*record).start) = (wr_id, start);
             // The type and the flags in one store.
             record
                 .byte_add(offset_of!(SendRecord, wqe_type))
                 .cast::<u16>()
                 .write(header.0[0] as u16);
-            Begun { wqe, record, wqe_type }
+            Begun { wqe, entry, wqe_type }
         }
     }
 
@@ -218,10 +218,14 @@ impl<T: Held> SendRing<T> {
     /// # Safety
     /// There must be one that is not finished.
     #[inline(always)]
-    pub unsafe fn resume(&mut self) -> Option<Begun> {
-        let (wqe, record) = (self.next_wqe(), self.shadow.next_record());
+    pub unsafe fn resume(&mut self) -> Option<Begun<T>> {
+        let (wqe, entry) = (self.next_wqe(), self.shadow.vacant());
         // SAFETY: the record is ours until the request is finished.
-        (!self.may_wrap()).then(|| Begun { wqe, record, wqe_type: unsafe { (*record).wqe_type } })
+        (!self.may_wrap()).then(|| Begun {
+            wqe,
+            wqe_type: unsafe { (*entry.record()).wqe_type },
+            entry,
+        })
     }
 
     /// Writes a request's payload, length and PSNs, and moves the cursor on. After a refusal, what
@@ -232,7 +236,7 @@ impl<T: Held> SendRing<T> {
     #[inline(always)]
     pub unsafe fn finish(
         &mut self,
-        Begun { wqe, record, wqe_type }: Begun,
+        Begun { wqe, entry, wqe_type }: Begun<T>,
         payload: impl Payload,
         held: T,
     ) -> Result<(), (Fault, T)> {
@@ -242,12 +246,13 @@ impl<T: Held> SendRing<T> {
                 Ok(size) => size,
                 Err(fault) => return Err((fault, held)),
             };
-            ((*wqe).wqe_size, (*record).byte_len) = (slots as u16, length);
+            ((*wqe).wqe_size, (*entry.record()).byte_len) = (slots as u16, length);
 
-            let (Cursor { index, psn, .. }, position) = (self.cursor, self.shadow.position());
+            let (Cursor { index, psn, .. }, position) = (self.cursor, entry.position);
             let next_psn = psn.wrapping_add(self.packets(length));
-            (self.cursor.index, self.cursor.psn) = (index + slots.min(self.max_stride), next_psn);
-            self.shadow.push(held);
+            (self.cursor.index, self.cursor.psn) =
+                (index + 1 + ((slots - 1) & self.slots_mask), next_psn);
+            self.shadow.push(entry, held);
             self.table.write(Entry { msn: position, index, wqe_type, start_psn: psn, next_psn });
         }
         Ok(())
@@ -284,7 +289,11 @@ impl<T: Held> SendRing<T> {
                 self.check_atomic(slots, length)?;
                 return Ok((HEADER_SLOTS + 1, ATOMIC_BYTES));
             }
-            Fault::unless_at_most("the length", length, self.max_message)?;
+            if length > self.max_message {
+                cold_path();
+                let (value, limit) = (length, self.max_message as u32);
+                return Err(Fault::Limit { attribute: "the length", value, limit });
+            }
             (*wqe).length = length as u32;
             Ok((HEADER_SLOTS + slots as u32, length as u32))
         }
@@ -358,9 +367,4 @@ impl<T: Held> SendRing<T> {
     pub fn has_staged(&self) -> bool {
         self.position() != self.committed()
     }
-}
-
-#[inline(always)]
-fn refusal<T>((fault, held): (Fault, T)) -> Refused<T> {
-    Refused::new(fault.into_error(VERB, 0), held)
 }

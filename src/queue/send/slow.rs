@@ -1,6 +1,6 @@
 //! A send queue's slow path: opening, the ring's end, push, forced signals, roll-back and reset.
 
-use super::{Begun, STALL_PERIOD, SendRing, VERB, refusal};
+use super::{Begun, STALL_PERIOD, SendRing};
 use crate::abi::hardware::{
     DOORBELL_EPOCH, MAX_WQE_SLOTS, SLOT_BYTES, STATIC_SLOTS, SendWqe, Slot, wqe_flag,
 };
@@ -8,7 +8,9 @@ use crate::error::{Error, Refused, Result};
 use crate::queue::barrier;
 use crate::queue::shadow::Held;
 use crate::wqe::header::{Header, SendWr};
-use crate::wqe::payload::Payload;
+use crate::wqe::payload::{Fault, Payload};
+
+const VERB: &str = "post_send";
 
 impl<T: Held> SendRing<T> {
     /// Stages a request in any state of the queue.
@@ -58,13 +60,15 @@ impl<T: Held> SendRing<T> {
     ///
     /// # Safety
     /// There must be one, and the payload be as for [`stage`](Self::stage).
+    #[cold]
+    #[inline(never)]
     pub unsafe fn finish_slow(&mut self, payload: impl Payload, held: T) -> Result<(), Refused<T>> {
         let (mut aside, index) = ([Slot::default(); MAX_WQE_SLOTS], self.cursor.index);
-        let (wqe, record) = (aside.as_mut_ptr().cast::<SendWqe>(), self.shadow.next_record());
+        let (wqe, entry) = (aside.as_mut_ptr().cast::<SendWqe>(), self.shadow.vacant());
         // SAFETY: the request has credit, so its slots in the ring are free. Any WQE fits the array.
         unsafe {
             wqe.write(self.read_header(index).fields());
-            let begun = Begun { wqe, record, wqe_type: (*wqe).wqe_type };
+            let begun = Begun { wqe, entry, wqe_type: (*wqe).wqe_type };
             self.finish(begun, payload, held).map_err(refusal)?;
             let slots = usize::from((*wqe).wqe_size);
             for (count, &slot) in aside[..slots].iter().enumerate() {
@@ -83,7 +87,7 @@ impl<T: Held> SendRing<T> {
         if !self.is_open {
             let settings = self.qp.open_for_sends()?;
             (self.cursor.psn, self.mtu_log2) = (settings.first_psn, settings.mtu.bytes().ilog2());
-            (self.max_message, self.is_open) = (settings.max_message, true);
+            (self.max_message, self.is_open) = (settings.max_message.into(), true);
             self.shadow.set_window(if self.stall_due.is_none() { u32::MAX } else { 0 });
         }
         let (position, mut credit) = (self.shadow.position(), self.shadow.room());
@@ -235,4 +239,8 @@ impl<T: Held> SendRing<T> {
         self.is_open = false;
         self.shadow.set_window(0);
     }
+}
+
+fn refusal<T>((fault, held): (Fault, T)) -> Refused<T> {
+    Refused::new(fault.into_error(VERB, 0), held)
 }

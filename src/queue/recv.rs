@@ -44,12 +44,12 @@ impl EntryRing {
         Self { index: 0, entries, entry_bytes, limits, ring, key_and_epoch: key, doorbell }
     }
 
-    /// Writes a receive whose CQE will carry `tag`, and moves the index on unless it is refused.
+    /// Writes a receive whose CQE will carry `tag`, and returns its index.
     ///
     /// # Safety
     /// The next entry must be free, and the list readable.
     #[inline(always)]
-    unsafe fn write(&mut self, tag: u32, list: impl Payload) -> Result<(), Fault> {
+    unsafe fn write(&mut self, tag: u32, list: impl Payload) -> Result<u32, Fault> {
         let index = self.index;
         // SAFETY: the index is inside the ring, and an entry holds what the limits allow.
         unsafe {
@@ -66,13 +66,18 @@ impl EntryRing {
             wqe.cast::<u32>().write(u32::from(wqe_type::RECEIVE) + (slots << 16));
             (*wqe.cast::<RecvWqe>()).tag = tag;
         }
+        Ok(index)
+    }
+
+    /// Moves past the entry at `index`, which has just been written.
+    #[inline(always)]
+    fn advance(&mut self, index: u32) {
         self.index = index + 1;
         if index + 1 == self.entries {
             cold_path();
             self.index = 0;
             self.key_and_epoch ^= DOORBELL_EPOCH;
         }
-        Ok(())
     }
 
     /// Why a receive was refused. A list that is wrong comes first, or the program would wait for
@@ -190,10 +195,12 @@ impl<T: Held> PostRecv<T> for RecvRing<T> {
         unsafe {
             let vacant = self.shadow.vacant();
             vacant.record().write(wr_id);
-            if let Err(fault) = self.ring.write(self.ring.index, list) {
-                return Err((fault, held));
-            }
+            let index = match self.ring.write(self.ring.index, list) {
+                Ok(index) => index,
+                Err(fault) => return Err((fault, held)),
+            };
             self.shadow.push(vacant, held);
+            self.ring.advance(index);
         }
         Ok(())
     }
@@ -322,12 +329,14 @@ impl<T: Held> PostRecv<T> for SharedRecvRing<T> {
         unsafe {
             let entry = self.shadow.get_unchecked_mut(tag as usize);
             entry.wr_id = wr_id;
-            if let Err(fault) = self.ring.write(tag, list) {
-                return Err((fault, held));
-            }
+            let index = match self.ring.write(tag, list) {
+                Ok(index) => index,
+                Err(fault) => return Err((fault, held)),
+            };
             // A free entry holds nothing, so there is nothing to drop.
             std::mem::forget(std::mem::replace(&mut entry.held, held));
             self.first_free = std::mem::replace(&mut entry.next_free, POSTED);
+            self.ring.advance(index);
         }
         self.posted = posted.wrapping_add(1);
         Ok(())

@@ -374,13 +374,13 @@ impl Buffer {
 
 /// A buffer's scatter list. It stays valid while the buffer moves into a queue.
 #[derive(Clone, Copy)]
-pub(super) struct Chain<const RECEIVE: bool> {
+pub(super) struct Chain<const RECEIVE: bool, const LINKED: bool> {
     first: *const Segment,
     pd: usize,
 }
 
 // SAFETY: one slot for each segment, up to the limit, which is at least one.
-unsafe impl<const RECEIVE: bool> Payload for Chain<RECEIVE> {
+unsafe impl<const RECEIVE: bool, const LINKED: bool> Payload for Chain<RECEIVE, LINKED> {
     #[inline(always)]
     unsafe fn write(self, to: *mut Slot, limits: &PayloadLimits) -> Result<Written, Fault> {
         let mut written = Written { slots: 0, length: 0 };
@@ -400,7 +400,7 @@ unsafe impl<const RECEIVE: bool> Payload for Chain<RECEIVE> {
         // SAFETY: the caller keeps the buffer.
         let mut segment = unsafe { &*self.first };
         add(segment, &mut written)?;
-        while let Some(next) = &segment.next {
+        while LINKED && let Some(next) = &segment.next {
             if written.slots == limits.sges as usize {
                 limits.check_sges(written.slots + next.segments().count())?;
             }
@@ -413,14 +413,18 @@ unsafe impl<const RECEIVE: bool> Payload for Chain<RECEIVE> {
 
 /// What posting and polling need.
 impl Buffer {
-    fn next(&self) -> Option<&Buffer> {
+    #[inline(always)]
+    pub(super) fn next(&self) -> Option<&Buffer> {
         self.0.next.as_ref()
     }
 
     /// Its chain as a scatter list for a queue of the domain `pd`: each whole capacity for a
-    /// receive, and else the bytes in view.
+    /// receive, and else the bytes in view. Unless it is `LINKED`, the WQE's size is a constant.
     #[inline(always)]
-    pub(super) fn sg_list<const RECEIVE: bool>(&self, pd: usize) -> Chain<RECEIVE> {
+    pub(super) fn sg_list<const RECEIVE: bool, const LINKED: bool>(
+        &self,
+        pd: usize,
+    ) -> Chain<RECEIVE, LINKED> {
         Chain { first: Arc::as_ptr(&self.0), pd }
     }
 

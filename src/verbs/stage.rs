@@ -26,7 +26,13 @@ impl Buffer {
         pd: usize,
     ) -> Result<(), Refused<Self>> {
         // SAFETY: the list is the buffer's, which the queue keeps until the receive completes.
-        unsafe { ring.stage(wr_id, self.sg_list::<true>(pd), Some(self)) }.map_err(give_back)?;
+        unsafe {
+            match self.next() {
+                None => ring.stage(wr_id, self.sg_list::<true, false>(pd), Some(self)),
+                Some(_) => ring.stage(wr_id, self.sg_list::<true, true>(pd), Some(self)),
+            }
+        }
+        .map_err(give_back)?;
         ring.commit();
         Ok(())
     }
@@ -42,7 +48,13 @@ impl Stage for Buffer {
     #[inline(always)]
     fn stage(self, wr: SendWr, ring: &mut SendRing<Loan>, pd: usize) -> Result<(), Refused<Self>> {
         // SAFETY: the list is the buffer's, which the queue keeps until the request completes.
-        unsafe { ring.stage(wr, self.sg_list::<false>(pd), Some(self)) }.map_err(give_back)
+        unsafe {
+            match self.next() {
+                None => ring.stage(wr, self.sg_list::<false, false>(pd), Some(self)),
+                Some(_) => ring.stage(wr, self.sg_list::<false, true>(pd), Some(self)),
+            }
+        }
+        .map_err(give_back)
     }
 }
 

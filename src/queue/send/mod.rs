@@ -66,8 +66,8 @@ pub struct SendRing<T> {
     ring: *mut Slot,
     /// How many bytes one step of the index is.
     index_bytes: u32,
-    /// All ones if the index counts slots, and 0 if it counts WQEs.
-    slots_mask: u32,
+    /// All ones if the index counts WQEs, and 0 if it counts slots.
+    static_mask: u32,
     /// From this index on a WQE may reach the ring's end.
     wraps_from: u32,
     max_message: u64,
@@ -112,7 +112,7 @@ impl<T: Held> SendRing<T> {
             shadow: parts.shadow,
             ring,
             index_bytes: index_slots * SLOT_BYTES,
-            slots_mask: if size.mode == WqeMode::Variable { u32::MAX } else { 0 },
+            static_mask: if size.mode == WqeMode::Static { u32::MAX } else { 0 },
             wraps_from: size.entries - max_stride,
             max_message: 0,
             mtu_log2: 0,
@@ -197,11 +197,11 @@ impl<T: Held> SendRing<T> {
     #[inline(always)]
     unsafe fn begin_at(&mut self, wqe: *mut SendWqe, SendWr { wr_id, header }: SendWr) -> Begun<T> {
         let (wqe_type, start) = (header.wqe_type(), self.cursor.index as u16);
+        let entry = self.shadow.vacant();
         // SAFETY: passed on to the caller.
         unsafe {
             // Volatile, since a vector copy would stall on a header that was just stored in words.
             (0..4).for_each(|word| wqe.cast::<u64>().add(word).write_volatile(header.0[word]));
-            let entry = self.shadow.vacant();
             let record = entry.record();
             ((*record).wr_id, (*record).start) = (wr_id, start);
             // The type and the flags in one store.
@@ -250,10 +250,11 @@ impl<T: Held> SendRing<T> {
 
             let (Cursor { index, psn, .. }, position) = (self.cursor, entry.position);
             let next_psn = psn.wrapping_add(self.packets(length));
-            (self.cursor.index, self.cursor.psn) =
-                (index + 1 + ((slots - 1) & self.slots_mask), next_psn);
-            self.shadow.push(entry, held);
             self.table.write(Entry { msn: position, index, wqe_type, start_psn: psn, next_psn });
+            self.shadow.push(entry, held);
+            // Minus the slots, or else minus one.
+            let back = slots.wrapping_neg() | self.static_mask;
+            (self.cursor.index, self.cursor.psn) = (index.wrapping_sub(back), next_psn);
         }
         Ok(())
     }

@@ -1,8 +1,6 @@
 //! The table behind an RC send ring, in which the NIC finds the WQE to resend for a PSN.
 #![expect(unsafe_code, reason = "writes into rings")]
 
-use crate::abi::hardware::MAX_24_BITS;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TableFormat {
     /// Datagrams are not resent.
@@ -65,7 +63,8 @@ impl Table {
                 entry.add(self.psn_entry_bytes as usize - 8).cast::<u32>().write(index);
                 entry.cast::<u32>().write(start_psn);
                 entry.add(3).write(wqe_type);
-                entry.add(4).cast::<u32>().write(next_psn & MAX_24_BITS);
+                entry.add(4).cast::<u32>().write(next_psn);
+                entry.add(7).write(0);
             }
         }
     }

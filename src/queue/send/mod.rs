@@ -221,11 +221,8 @@ impl<T: Held> SendRing<T> {
     pub unsafe fn resume(&mut self) -> Option<Begun<T>> {
         let (wqe, entry) = (self.next_wqe(), self.shadow.vacant());
         // SAFETY: the record is ours until the request is finished.
-        (!self.may_wrap()).then(|| Begun {
-            wqe,
-            wqe_type: unsafe { (*entry.record()).wqe_type },
-            entry,
-        })
+        let wqe_type = || unsafe { (*entry.record()).wqe_type };
+        (!self.may_wrap()).then(wqe_type).map(|wqe_type| Begun { wqe, entry, wqe_type })
     }
 
     /// Writes a request's payload, length and PSNs, and moves the cursor on. After a refusal, what

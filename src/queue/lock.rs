@@ -3,7 +3,7 @@
 //! Most queues are only ever used by one thread, though the program never says so. That thread
 //! enters with plain loads and stores: it raises its `busy` flag, and then checks that it still has
 //! the bias. Any other takes the spin lock, clears the bias, and waits for that flag to fall. Its
-//! [`heavy_fence`] makes sure that one of the two sees the other's store.
+//! `heavy_fence` makes sure that one of the two sees the other's store.
 //!
 //! A thread that has lost the bias may still be about to raise its flag, so no two share one.
 #![expect(unsafe_code, reason = "a lock hands out its contents")]
@@ -23,7 +23,7 @@ use crate::sync::{
 const FLAGS: usize = 8;
 const UNBIASED: usize = 0;
 
-/// Who takes a lock. It is a multiple of [`FLAGS`] other than 0.
+/// Who takes a lock. It is a multiple of `FLAGS` other than 0.
 #[derive(Clone, Copy)]
 pub struct User<'a>(usize, PhantomData<*const &'a ()>);
 

@@ -13,7 +13,7 @@ use bnxt_re_sim::testing::driver::{Driver, Memory, RC};
 use memmap2::{MmapMut, MmapRaw};
 use zerocopy::IntoBytes;
 
-use crate::input::{AnyProfile, Number};
+use crate::input::{LinuxProfile, Number};
 
 /// Holds the longest reply that a header can ask for.
 const ARENA_BYTES: usize = 2 << 20;
@@ -151,7 +151,7 @@ fn open_pipes() -> Vec<RawFd> {
     pipes.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
-pub fn run(AnyProfile(profile): AnyProfile, steps: Vec<Step>) {
+pub fn run(LinuxProfile(profile): LinuxProfile, steps: Vec<Step>) {
     static AT_FIRST: std::sync::OnceLock<Vec<RawFd>> = std::sync::OnceLock::new();
     let ours = AT_FIRST.get_or_init(open_pipes);
     let rig = Rig {

@@ -11,6 +11,16 @@ impl Arbitrary<'_> for AnyProfile {
     }
 }
 
+/// A profile for [`Driver`](bnxt_re_sim::testing::driver::Driver), which speaks only Linux's ABI.
+pub struct LinuxProfile(pub Profile);
+
+impl Arbitrary<'_> for LinuxProfile {
+    fn arbitrary(input: &mut Unstructured) -> Result<Self> {
+        let of_linux = Profile::ALL.iter().filter(|it| !it.name().contains("vendor"));
+        input.choose(&of_linux.copied().collect::<Vec<_>>()).copied().map(Self)
+    }
+}
+
 /// Bits to flip in something well-formed. That gets past checks which random bytes would not.
 #[derive(Arbitrary)]
 pub struct Damage(Vec<(u8, u8)>);

@@ -8,7 +8,7 @@ use bnxt_re_sim::Adapter;
 use bnxt_re_sim::testing::driver::{ALL_ACCESS, Driver, ERR, RC, SEND_DEPTH, STATIC_WQE_BYTES, UD};
 use zerocopy::IntoBytes;
 
-use crate::input::{AnyProfile, Damage, Number};
+use crate::input::{Damage, LinuxProfile, Number};
 
 pub const REGION_BYTES: usize = 4096;
 /// Where in the driver's data two regions start: one open to all, and one only to local reads.
@@ -151,7 +151,7 @@ impl Rig {
     }
 }
 
-pub fn run((AnyProfile(profile), datagrams): (AnyProfile, bool), steps: Vec<Step>) {
+pub fn run((LinuxProfile(profile), datagrams): (LinuxProfile, bool), steps: Vec<Step>) {
     let mut rig = Rig::new(Adapter::new(profile), datagrams);
     steps.into_iter().for_each(|step| rig.take(step));
     rig.check();

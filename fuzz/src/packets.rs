@@ -8,7 +8,7 @@ use arbitrary::Arbitrary;
 use bnxt_re_sim::Adapter;
 use bnxt_re_sim::link::{Destination, Fabric, Link, MAX_FRAME};
 
-use crate::input::{AnyProfile, Damage, Number};
+use crate::input::{Damage, LinuxProfile, Number};
 use crate::nic::{self, Place, Rig};
 
 const UDP: u8 = 17;
@@ -76,7 +76,7 @@ impl Packet {
     }
 }
 
-pub fn run((AnyProfile(profile), datagrams): (AnyProfile, bool), steps: Vec<Step>) {
+pub fn run((LinuxProfile(profile), datagrams): (LinuxProfile, bool), steps: Vec<Step>) {
     let fabric = Fabric::private().unwrap();
     let mut stranger = Link::attach(&fabric, None).unwrap();
     let mut rig = Rig::new(Adapter::builder(profile).fabric(fabric).build().unwrap(), datagrams);

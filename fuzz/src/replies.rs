@@ -11,10 +11,10 @@ use std::time::Duration;
 use std::{ptr, slice};
 
 use arbitrary::Arbitrary;
-use bnxt_re::abi::driver::ContextReply;
 use bnxt_re::abi::ioctl::{Attribute, Header, invoke_write};
 use bnxt_re::abi::uverbs::command::*;
 use bnxt_re::abi::uverbs::{CommandHeader, GetContextReply, QueryDeviceReply, QueryPortReply};
+use bnxt_re::abi::{driver, vendor};
 use bnxt_re::kernel::boundary::{DeviceFile, DoorbellCallback, Host};
 use bnxt_re::{Context, Device, QpConfig, Rc, Request, Result, Ud};
 use memmap2::{MmapMut, MmapRaw};
@@ -32,7 +32,8 @@ pub enum Step {
 
 #[derive(Arbitrary)]
 pub struct Wishes {
-    offers: u8,
+    abi: u8,
+    offers: u16,
     chip: u8,
     variable: bool,
     depth: u8,
@@ -43,7 +44,8 @@ pub struct Wishes {
 #[derive(Clone)]
 struct Kernel {
     steps: Arc<Mutex<VecDeque<Step>>>,
-    context: ContextReply,
+    abi: &'static str,
+    context: Vec<u8>,
     file: Arc<io::PipeReader>,
 }
 
@@ -80,7 +82,7 @@ impl Kernel {
         let port = QueryPortReply { gid_tbl_len: 1, active_mtu: 3, ..Default::default() };
         match command {
             GET_CONTEXT => {
-                self.answer(self.context.as_bytes(), driver)?;
+                self.answer(&self.context, driver)?;
                 self.event_file(core)
             }
             CREATE_COMP_CHANNEL => self.event_file(core),
@@ -96,7 +98,7 @@ impl Host for Kernel {
     fn read_sysfs(&self, path: &str) -> io::Result<String> {
         let files = [
             ("verbs/abi_version", "6"),
-            ("abi_version", "1"),
+            ("abi_version", self.abi),
             ("ibdev", "bnxt_re0"),
             ("modalias", "pci:v000014E4"),
             ("gids/0", "::ffff:192.0.2.1"),
@@ -202,16 +204,31 @@ fn exercise(context: &Context, wishes: &Wishes) -> Result<()> {
 }
 
 pub fn run(wishes: Wishes, steps: Vec<Step>) {
+    let abi = ["1", "1", "6", "7", "8"][usize::from(wishes.abi % 5)];
+    let (cqe_size, max_cq_depth, mode) = (32, 0xf_ffff, wishes.variable.into());
+    let chip_id0 = [0x16d7, 0x1750, 0x1760][usize::from(wishes.chip % 3)];
+    // Release 238 of Broadcom's driver sets bit 63.
+    let comp_mask = u64::from(wishes.offers).rotate_right(1);
+    let linux = driver::ContextReply {
+        cqe_size,
+        max_cq_depth,
+        comp_mask,
+        chip_id0,
+        mode,
+        ..Default::default()
+    };
+    let broadcom = vendor::ContextReply {
+        cqe_size,
+        max_cq_depth,
+        comp_mask,
+        chip_id0,
+        mode,
+        ..Default::default()
+    };
     let kernel = Kernel {
         steps: Arc::new(Mutex::new(steps.into())),
-        context: ContextReply {
-            cqe_size: 32,
-            max_cq_depth: 0xf_ffff,
-            comp_mask: wishes.offers.into(),
-            chip_id0: [0x16d7, 0x1750, 0x1760][usize::from(wishes.chip % 3)],
-            mode: wishes.variable.into(),
-            ..Default::default()
-        },
+        abi,
+        context: if abi == "1" { linux.as_bytes() } else { broadcom.as_bytes() }.into(),
         file: Arc::new(io::pipe().unwrap().0),
     };
     let devices = Device::list_on(Arc::new(kernel)).unwrap_or_default();

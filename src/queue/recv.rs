@@ -44,17 +44,20 @@ impl EntryRing {
         Self { index: 0, entries, entry_bytes, limits, ring, key_and_epoch: key, doorbell }
     }
 
-    /// Writes a receive whose CQE will carry `tag`, and returns its index.
+    #[inline(always)]
+    fn wqe(&self, index: u32) -> *mut RecvWqe {
+        self.ring.wrapping_byte_add((index * self.entry_bytes) as usize).cast()
+    }
+
+    /// Writes a receive, all but its tag.
     ///
     /// # Safety
-    /// The next entry must be free, and the list readable.
+    /// It must be a free entry of this ring, and the list readable.
     #[inline(always)]
-    unsafe fn write(&mut self, tag: u32, list: impl Payload) -> Result<u32, Fault> {
-        let index = self.index;
-        // SAFETY: the index is inside the ring, and an entry holds what the limits allow.
+    unsafe fn write(&self, wqe: *mut RecvWqe, list: impl Payload) -> Result<(), Fault> {
+        // SAFETY: an entry holds what the limits allow.
         unsafe {
-            let wqe = self.ring.byte_add((index * self.entry_bytes) as usize);
-            let sges = wqe.add(HEADER_SLOTS as usize);
+            let sges = wqe.cast::<Slot>().add(HEADER_SLOTS as usize);
             let mut count = list.write(sges, &self.limits)?.slots;
             if count == 0 {
                 // The NIC needs one SGE, even if it is empty.
@@ -64,9 +67,8 @@ impl EntryRing {
             // The type and the size in one store. The reserved fields are still zero.
             let slots = HEADER_SLOTS + count as u32;
             wqe.cast::<u32>().write(u32::from(wqe_type::RECEIVE) + (slots << 16));
-            (*wqe.cast::<RecvWqe>()).tag = tag;
         }
-        Ok(index)
+        Ok(())
     }
 
     /// Moves past the entry at `index`, which has just been written.
@@ -121,6 +123,9 @@ pub trait PostRecv<T> {
         held: T,
     ) -> Result<(), Refused<T>>;
 
+    /// Whether there are receives that no commit has been tried for.
+    fn has_staged(&self) -> bool;
+
     /// Commits by a plain doorbell store. If it returns false, [`commit`](Self::commit) must follow.
     fn commit_fast(&mut self) -> bool;
 
@@ -164,6 +169,8 @@ impl<T: Held> RecvRing<T> {
     /// # Safety
     /// The QP must keep the ring mapped, and the shadow queue be shallower than the ring.
     pub unsafe fn new(qp: Arc<dyn QpControl>, ring: EntryRing, shadow: Producer<u64, T>) -> Self {
+        // SAFETY: each entry is inside the ring. The device only reads it, so its tag stays.
+        (0..ring.entries).for_each(|index| unsafe { (*ring.wqe(index)).tag = index });
         Self { ring, shadow, qp }
     }
 
@@ -193,12 +200,11 @@ impl<T: Held> PostRecv<T> for RecvRing<T> {
         }
         // SAFETY: there is credit, so the entries of the shadow queue and the ring are free.
         unsafe {
-            let vacant = self.shadow.vacant();
+            let (vacant, index) = (self.shadow.vacant(), self.ring.index);
             vacant.record().write(wr_id);
-            let index = match self.ring.write(self.ring.index, list) {
-                Ok(index) => index,
-                Err(fault) => return Err((fault, held)),
-            };
+            if let Err(fault) = self.ring.write(self.ring.wqe(index), list) {
+                return Err((fault, held));
+            }
             self.shadow.push(vacant, held);
             self.ring.advance(index);
         }
@@ -225,6 +231,10 @@ impl<T: Held> PostRecv<T> for RecvRing<T> {
                 Refused::new(self.ring.explain("post_recv", self.shadow.depth(), list), held)
             })
         }
+    }
+
+    fn has_staged(&self) -> bool {
+        self.shadow.position() != self.shadow.published()
     }
 
     #[inline(always)]
@@ -264,6 +274,7 @@ pub struct SharedRecvRing<T> {
     first_free: u32,
     last_free: u32,
     posted: u32,
+    committed: u32,
     /// What `posted` will be when the SRQ is full.
     full_at: u32,
     ring: EntryRing,
@@ -277,8 +288,19 @@ impl<T: Held> SharedRecvRing<T> {
         assert!(depth < ring.entries);
         let entry = |next| SharedEntry { next_free: next % ring.entries, ..Default::default() };
         let (shadow, last_free) = ((1..=ring.entries).map(entry).collect(), ring.entries - 1);
-        let (first_free, posted, full_at) = (0, 0, depth);
-        Self { shadow, first_free, last_free, posted, full_at, ring, depth, srq_id, toggle_page }
+        let (first_free, posted, committed, full_at) = (0, 0, 0, depth);
+        Self {
+            shadow,
+            first_free,
+            last_free,
+            posted,
+            committed,
+            full_at,
+            ring,
+            depth,
+            srq_id,
+            toggle_page,
+        }
     }
 
     /// How many more receives fit.
@@ -328,11 +350,11 @@ impl<T: Held> PostRecv<T> for SharedRecvRing<T> {
         // order, each before it frees a tag, so a free tag means a free entry.
         unsafe {
             let entry = self.shadow.get_unchecked_mut(tag as usize);
-            entry.wr_id = wr_id;
-            let index = match self.ring.write(tag, list) {
-                Ok(index) => index,
-                Err(fault) => return Err((fault, held)),
-            };
+            let (index, wqe) = (self.ring.index, self.ring.wqe(self.ring.index));
+            (entry.wr_id, (*wqe).tag) = (wr_id, tag);
+            if let Err(fault) = self.ring.write(wqe, list) {
+                return Err((fault, held));
+            }
             // A free entry holds nothing, so there is nothing to drop.
             std::mem::forget(std::mem::replace(&mut entry.held, held));
             self.first_free = std::mem::replace(&mut entry.next_free, POSTED);
@@ -358,8 +380,13 @@ impl<T: Held> PostRecv<T> for SharedRecvRing<T> {
         }
     }
 
+    fn has_staged(&self) -> bool {
+        self.posted != self.committed
+    }
+
     #[inline(always)]
     fn commit_fast(&mut self) -> bool {
+        self.committed = self.posted;
         self.ring.doorbell.ring_fast(self.ring.doorbell_value(), self.posted, 0)
     }
 

@@ -31,14 +31,14 @@ impl Remote {
 }
 
 /// A send work request, less its payload.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct SendWr {
     pub wr_id: u64,
     pub header: Header,
 }
 
 /// A [`SendWqe`], an [`RdmaWqe`] or an [`AtomicWqe`] as four words, with no size or length yet.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Header(pub [u64; 4]);
 
 impl Header {
@@ -120,6 +120,20 @@ impl Header {
     #[inline]
     pub fn with(mut self, flags: u8) -> Self {
         self.0[0] |= u64::from(flags) << 8;
+        self
+    }
+
+    /// Sets `length`, which an atomic's header lacks. It must fit 32 bits.
+    #[inline]
+    pub fn with_length(mut self, length: u64) -> Self {
+        self.0[1] |= length;
+        self
+    }
+
+    /// Sets `wqe_size`.
+    #[inline]
+    pub fn with_slots(mut self, slots: u32) -> Self {
+        self.0[0] |= u64::from(slots << 16);
         self
     }
 

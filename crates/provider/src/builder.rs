@@ -1,7 +1,7 @@
 //! The `ibv_wr_*` interface. A batch goes out whole or not at all.
 //!
-//! `wr_start` takes the send queue's lock, and `wr_complete` or `wr_abort` gives it back. Each call
-//! writes its part of a request to the ring. A datagram's address and payload come in either order.
+//! `wr_start` takes the send queue's lock, and `wr_complete` or `wr_abort` gives it back. A request
+//! is staged when it gets its payload. A datagram's address and payload come in either order.
 
 use bnxt_re::abi::hardware::wqe_type;
 use bnxt_re::abi::qp_state::QpType;
@@ -12,8 +12,8 @@ use bnxt_re::{Error, Remote, Sge};
 use libc::c_int;
 
 use crate::c::*;
+use crate::decode::{UNFIT_FOR_UD, UNSUPPORTED, ah_id};
 use crate::objects::{Lacks, Qp, Sending};
-use crate::post::{UNFIT_FOR_UD, UNSUPPORTED, ah_id};
 use crate::report::refuse;
 
 pub fn supported_operations(qp_type: QpType, atomics: bool) -> u32 {
@@ -63,37 +63,24 @@ impl Sending {
         self.fail(fault.into_error("post_send", 0));
     }
 
-    fn takes(&self, header: Header) -> bool {
-        !self.is_ud || header.wqe_type() <= wqe_type::SEND_IMMEDIATE
-    }
-
-    /// Takes a request's `wr_id` and flags from the QP, and notes which setters must follow.
-    #[inline(always)]
-    fn start_request(&mut self, qp: &ibv_qp_ex, header: Header) -> SendWr {
-        self.batch.lacks = if self.is_ud { Lacks::all() } else { Lacks::PAYLOAD };
-        SendWr { wr_id: qp.wr_id, header: header.with(self.flags.translate(qp.wr_flags)) }
-    }
-
-    /// Begins a request, if the one before it is finished and the ring's fast path takes it.
+    /// Begins a request with the QP's `wr_id` and flags, if the one before it is finished.
     #[inline(always)]
     fn begin_fast(&mut self, qp: &ibv_qp_ex, header: Header) -> bool {
-        let is_taken = self.batch.lacks.is_empty() && self.takes(header) && self.ring.has_room();
+        let Self { tables, batch, .. } = self;
+        let is_fit = !tables.is_ud || header.wqe_type() <= wqe_type::SEND_IMMEDIATE;
+        let is_taken = batch.lacks.is_empty() && is_fit;
         if is_taken {
-            let wr = self.start_request(qp, header);
-            // SAFETY: there is room.
-            unsafe { self.ring.begin(wr) };
+            let header = header.with(tables.flags.translate(qp.wr_flags));
+            batch.wr = SendWr { wr_id: qp.wr_id, header };
+            batch.lacks = if tables.is_ud { Lacks::all() } else { Lacks::PAYLOAD };
         }
         is_taken
     }
 
     fn begin_slow(&mut self, qp: &ibv_qp_ex, header: Header) {
         self.end_request();
-        if !self.takes(header) {
-            return self.fail_for(&UNFIT_FOR_UD);
-        }
-        let wr = self.start_request(qp, header);
-        if let Err(error) = self.ring.begin_slow(wr) {
-            self.fail(error);
+        if !self.begin_fast(qp, header) {
+            self.fail_for(&UNFIT_FOR_UD);
         }
     }
 
@@ -110,17 +97,14 @@ impl Sending {
     /// Finishes the request being built, if the ring's fast path takes it.
     #[inline(always)]
     unsafe fn set_payload_fast(&mut self, payload: impl Payload) -> bool {
-        // SAFETY: a request that lacks its payload is begun. The program answers for the memory.
-        unsafe {
-            if self.batch.lacks.contains(Lacks::PAYLOAD)
-                && let Some(begun) = self.ring.resume()
-                && self.ring.finish(begun, payload, ()).is_ok()
-            {
-                self.batch.lacks.remove(Lacks::PAYLOAD);
-                return true;
-            }
+        let Self { ring, batch, .. } = self;
+        // SAFETY: the program answers for the memory.
+        let is_taken = batch.lacks.contains(Lacks::PAYLOAD)
+            && unsafe { ring.stage_fast(|| Ok(batch.wr), payload, ()) }.is_ok();
+        if is_taken {
+            batch.lacks.remove(Lacks::PAYLOAD);
         }
-        false
+        is_taken
     }
 
     unsafe fn set_payload_slow<P: Payload>(&mut self, payload: P) {
@@ -128,8 +112,8 @@ impl Sending {
             return self.fail_for(&Fault::Invalid("a payload needs an operation before it"));
         }
         self.batch.lacks.remove(Lacks::PAYLOAD);
-        // SAFETY: a request that lacks its payload is begun. The program answers for the memory.
-        if let Err(refused) = unsafe { self.ring.finish_slow(payload, ()) } {
+        // SAFETY: the program answers for the memory.
+        if let Err(refused) = unsafe { self.ring.stage(self.batch.wr, payload, ()) } {
             self.fail(refused);
         }
     }
@@ -284,8 +268,7 @@ unsafe extern "C" fn wr_set_ud_addr(
             batch.lacks.remove(Lacks::ADDRESS);
             match batch.lacks.is_empty() {
                 true => ring.amend_last(address),
-                // SAFETY: a request that lacks its payload is begun.
-                false => unsafe { ring.amend_begun(address) },
+                false => batch.wr.header = address(batch.wr.header),
             }
         }
     }

@@ -24,6 +24,7 @@ mod builder;
 mod context;
 mod cq;
 mod cq_ex;
+mod decode;
 mod domain;
 mod driver;
 mod flow;

@@ -9,6 +9,7 @@ use bnxt_re::queue::memory::Allocator;
 use bnxt_re::queue::recv::RecvRing;
 use bnxt_re::queue::send::SendRing;
 use bnxt_re::resource::{cq, qp_control, srq};
+use bnxt_re::wqe::header::SendWr;
 use bnxt_re::{Error, Result};
 use libc::c_int;
 
@@ -16,7 +17,7 @@ use crate::c::private::verbs_mr;
 use crate::c::*;
 use crate::context::Wrapper;
 use crate::libibverbs::QP_TAIL_WORDS;
-use crate::translate::{FlagTable, OpcodeTable};
+use crate::translate::SendTables;
 
 /// A thread domain's state only counts its users.
 pub type Td = Wrapper<ibv_td, Arc<()>>;
@@ -126,9 +127,7 @@ pub struct QpState {
 
 #[repr(C)]
 pub struct Sending {
-    pub is_ud: bool,
-    pub opcodes: OpcodeTable,
-    pub flags: FlagTable,
+    pub tables: SendTables,
     pub ring: SendRing<()>,
     pub batch: Batch,
 }
@@ -139,6 +138,8 @@ pub struct Batch {
     /// The first failure. The batch is then rolled back at its end.
     pub error: c_int,
     pub lacks: Lacks,
+    /// The request being built, while it lacks its payload.
+    pub wr: SendWr,
     pub lock: KeptFlag<'static>,
 }
 

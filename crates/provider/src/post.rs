@@ -1,22 +1,15 @@
 //! Posting chains of work requests. Those before a bad one still go out.
 
-use std::hint::cold_path;
-
-use bnxt_re::abi::hardware::wqe_type::*;
+use bnxt_re::Result;
 use bnxt_re::queue::lock::{Flag, Lock, User};
 use bnxt_re::queue::recv::PostRecv;
-use bnxt_re::wqe::header::{Header, SendWr};
-use bnxt_re::wqe::payload::{Fault, Inline, SgList};
-use bnxt_re::{Remote, Result};
+use bnxt_re::wqe::payload::{Inline, SgList};
 use libc::c_int;
 
 use crate::c::*;
-use crate::objects::{Ah, Qp, Sending, Srq, verbs_qp};
+use crate::decode::decode;
+use crate::objects::{Qp, Sending, Srq, verbs_qp};
 use crate::report::refuse;
-
-pub const UNFIT_FOR_UD: Fault = Fault::Invalid("a UD QP only sends, with or without an immediate");
-pub const UNSUPPORTED: Fault =
-    Fault::Unsupported("the adapter has no memory windows, segmentation offload or XRC");
 
 pub unsafe extern "C" fn post_send(
     qp: *mut verbs_qp,
@@ -49,12 +42,12 @@ pub unsafe extern "C" fn post_srq_recv(
 #[inline(always)]
 unsafe fn post<Wr: Chained, Q: Queue<Wr>>(
     lock: &Lock<Q>,
-    first: *mut Wr,
+    mut wr: *mut Wr,
     bad_wr: *mut *mut Wr,
 ) -> c_int {
     // SAFETY: the chain is whole.
     unsafe {
-        let (mut wr, mut flag) = (first, None);
+        let mut flag = None;
         if !wr.is_null()
             && let Some(mut queue) = lock.lock_fast(User::this_thread())
         {
@@ -69,7 +62,7 @@ unsafe fn post<Wr: Chained, Q: Queue<Wr>>(
             }
             flag = Some(queue.into_flag());
         }
-        post_slow(lock, first, bad_wr, wr, flag)
+        post_slow(lock, wr, bad_wr, flag)
     }
 }
 
@@ -78,11 +71,12 @@ unsafe fn post<Wr: Chained, Q: Queue<Wr>>(
 #[inline(never)]
 unsafe extern "C" fn post_slow<Wr: Chained, Q: Queue<Wr>>(
     lock: &Lock<Q>,
-    first: *mut Wr,
-    bad_wr: *mut *mut Wr,
     mut wr: *mut Wr,
+    bad_wr: *mut *mut Wr,
     flag: Option<Flag<'_>>,
 ) -> c_int {
+    // The fast path may have staged the whole chain, and begun to commit it.
+    let is_committing = wr.is_null() && flag.is_some();
     let _flag = flag.unwrap_or_else(|| lock.lock(User::this_thread()).into_flag());
     let mut errno = 0;
     // SAFETY: the lock is held, the chain is whole, and the program gave us `bad_wr` to write to.
@@ -96,7 +90,7 @@ unsafe extern "C" fn post_slow<Wr: Chained, Q: Queue<Wr>>(
             }
             wr = Wr::next(wr);
         }
-        if wr != first {
+        if is_committing || queue.has_staged() {
             queue.commit();
         }
     }
@@ -128,6 +122,8 @@ trait Queue<Wr> {
 
     unsafe fn stage(&mut self, wr: *const Wr) -> Result<()>;
 
+    fn has_staged(&self) -> bool;
+
     fn commit_fast(&mut self) -> bool;
 
     fn commit(&mut self);
@@ -143,6 +139,10 @@ impl<R: PostRecv<()>> Queue<ibv_recv_wr> for R {
     unsafe fn stage(&mut self, wr: *const ibv_recv_wr) -> Result<()> {
         // SAFETY: the request is whole.
         Ok(unsafe { R::stage(self, (*wr).wr_id, scatter_list(wr), ()) }?)
+    }
+
+    fn has_staged(&self) -> bool {
+        R::has_staged(self)
     }
 
     #[inline(always)]
@@ -163,16 +163,16 @@ unsafe fn scatter_list(wr: *const ibv_recv_wr) -> SgList {
 impl Queue<ibv_send_wr> for Sending {
     #[inline(always)]
     unsafe fn stage_fast(&mut self, wr: *const ibv_send_wr) -> bool {
-        if !self.ring.has_room() {
-            return false;
-        }
-        // SAFETY: the request is whole, and there is room for it.
+        let Self { ring, tables, .. } = self;
+        // SAFETY: the request is whole.
         unsafe {
-            let Ok(decoded) = self.decode(wr) else { return false };
-            let begun = self.ring.begin(decoded);
+            let rest = {
+                #[inline(always)]
+                || decode(tables, wr)
+            };
             match gather_list(wr) {
-                (list, false) => self.ring.finish(begun, list, ()).is_ok(),
-                (list, true) => self.ring.finish(begun, Inline(list), ()).is_ok(),
+                (list, false) => ring.stage_fast(rest, list, ()).is_ok(),
+                (list, true) => ring.stage_fast(rest, Inline(list), ()).is_ok(),
             }
         }
     }
@@ -180,12 +180,17 @@ impl Queue<ibv_send_wr> for Sending {
     unsafe fn stage(&mut self, wr: *const ibv_send_wr) -> Result<()> {
         // SAFETY: the request is whole.
         unsafe {
-            let decoded = self.decode(wr).map_err(|fault| fault.into_error("post_send", 0))?;
+            let decoded =
+                decode(&self.tables, wr).map_err(|fault| fault.into_error("post_send", 0))?;
             match gather_list(wr) {
                 (list, false) => Ok(self.ring.stage(decoded, list, ())?),
                 (list, true) => Ok(self.ring.stage(decoded, Inline(list), ())?),
             }
         }
+    }
+
+    fn has_staged(&self) -> bool {
+        self.ring.has_staged()
     }
 
     #[inline(always)]
@@ -196,62 +201,6 @@ impl Queue<ibv_send_wr> for Sending {
     fn commit(&mut self) {
         self.ring.commit();
     }
-}
-
-impl Sending {
-    /// All of a request but its payload.
-    #[inline(always)]
-    unsafe fn decode(&self, wr: *const ibv_send_wr) -> Result<SendWr, Fault> {
-        // SAFETY: the opcode and the QP's type say which members of the union are set.
-        unsafe {
-            let union = &raw const (*wr).wr;
-            let long = |offset| union.byte_add(offset).cast::<u64>().read();
-            let short = |offset| union.byte_add(offset).cast::<u32>().read();
-            let remote = |rkey| Remote { address: long(wr::REMOTE_ADDR), rkey: short(rkey) };
-            let wqe_type = self.opcodes.translate((*wr).opcode);
-            let immediate =
-                || if wqe_type & WITH_IMMEDIATE != 0 { u32::from_be((*wr).imm_data) } else { 0 };
-            // Tests of bits, since a `match` would become an indirect jump.
-            let header = if wqe_type & RDMA != 0 {
-                Header::of_rdma(wqe_type, remote(wr::RDMA_RKEY), immediate())
-            } else if wqe_type & !WITH_IMMEDIATE == SEND {
-                let mut send = Header::of_send(wqe_type, immediate());
-                if self.is_ud {
-                    let ah_id = ah_id(union.byte_add(wr::AH).cast::<*mut ibv_ah>().read())?;
-                    send = send.addressed(ah_id, short(wr::REMOTE_QPN), short(wr::REMOTE_QKEY));
-                }
-                send
-            } else if wqe_type & ATOMIC != 0 {
-                let (word, operand) = (remote(wr::ATOMIC_RKEY), long(wr::COMPARE_ADD));
-                match wqe_type == FETCH_ADD {
-                    true => Header::fetch_add(word, operand),
-                    false => Header::compare_swap(word, operand, long(wr::SWAP)),
-                }
-            } else if wqe_type == SEND_INVALIDATE {
-                Header::send_with_invalidate((*wr).imm_data)
-            } else {
-                cold_path();
-                return Err(match (*wr).opcode {
-                    _ if self.is_ud => UNFIT_FOR_UD,
-                    IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_TSO => UNSUPPORTED,
-                    _ => Fault::Invalid("the opcode is not one of this adapter's"),
-                });
-            };
-            let flags = self.flags.translate((*wr).send_flags);
-            Ok(SendWr { wr_id: (*wr).wr_id, header: header.with(flags) })
-        }
-    }
-}
-
-/// The id by which WQEs name an address handle, which must be live or null.
-#[inline(always)]
-pub unsafe fn ah_id(ah: *mut ibv_ah) -> Result<u32, Fault> {
-    if ah.is_null() {
-        cold_path();
-        return Err(Fault::Invalid("a datagram needs an address handle"));
-    }
-    // SAFETY: passed on to the caller.
-    Ok(unsafe { Ah::state(ah) }.id)
 }
 
 /// The `sg_list` of a send, and whether its data goes inline.

@@ -12,7 +12,7 @@ use crate::c::*;
 use crate::context::{Context, await_acknowledgements, user_handle};
 use crate::objects::{Batch, Cq, Pd, Qp, QpState, Sending, Srq, verbs_qp};
 use crate::report::{only_known, pointer, status};
-use crate::translate::{FlagTable, OpcodeTable};
+use crate::translate::SendTables;
 
 const VERB: &str = "create_qp";
 
@@ -87,9 +87,7 @@ unsafe fn create(
     let sending = Sending {
         batch: Batch::default(),
         ring: send,
-        opcodes: OpcodeTable::new(qp_type == QpType::Ud),
-        flags: FlagTable::new(signal_all, qp_type == QpType::Ud),
-        is_ud: qp_type == QpType::Ud,
+        tables: SendTables::new(qp_type == QpType::Ud, signal_all),
     };
     let state = QpState {
         sending: Lock::new(sending),

@@ -4,6 +4,19 @@ use bnxt_re::abi::hardware::{wqe_flag, wqe_type};
 
 use crate::c::*;
 
+/// What it takes to read one QP's `ibv_send_wr`.
+pub struct SendTables {
+    pub is_ud: bool,
+    pub opcodes: OpcodeTable,
+    pub flags: FlagTable,
+}
+
+impl SendTables {
+    pub fn new(is_ud: bool, signal_all: bool) -> Self {
+        Self { is_ud, opcodes: OpcodeTable::new(is_ud), flags: FlagTable::new(signal_all, is_ud) }
+    }
+}
+
 /// The WQE type for each of verbs' opcodes.
 pub struct OpcodeTable([u8; 10]);
 

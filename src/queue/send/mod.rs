@@ -1,24 +1,22 @@
 //! The poster's end of a send queue: a ring of 16-byte slots, and its shadow.
 //!
-//! A post stages one request or more, and then commits them. To stage one is to begin it with its
-//! header and finish it with its payload. This file is the fast path, which takes every opcode and
-//! payload, and calls nothing.
+//! A post stages one request or more, and then commits them. This file is the fast path, which takes
+//! every opcode and payload, and calls nothing.
 #![expect(unsafe_code, reason = "writes into rings")]
 
 mod slow;
 
 use std::hint::cold_path;
-use std::mem::offset_of;
 use std::sync::Arc;
 
 use super::control::QpControl;
 use super::doorbell::Doorbell;
 use super::push::Pusher;
-use super::shadow::{Held, Producer, SendRecord, Vacant};
+use super::shadow::{Held, Producer, SendRecord};
 use super::size::SendSize;
 use crate::abi::capabilities::WqeMode;
 use crate::abi::hardware::{
-    DoorbellType, HEADER_SLOTS, SLOT_BYTES, STATIC_SLOTS, SendWqe, Slot, wqe_flag, wqe_type,
+    DoorbellType, HEADER_SLOTS, SLOT_BYTES, STATIC_SLOTS, Slot, wqe_flag, wqe_type,
 };
 use crate::error::{Refused, Result};
 use crate::wqe::header::SendWr;
@@ -39,11 +37,11 @@ struct Cursor {
     key_and_epoch: u64,
 }
 
-/// A request that has its header, and needs its payload.
-pub struct Begun<T> {
-    wqe: *mut SendWqe,
-    entry: Vacant<SendRecord, T>,
-    wqe_type: u8,
+/// A request whose WQE has been written.
+struct Built {
+    wr: SendWr,
+    slots: u32,
+    length: u32,
 }
 
 /// What a send ring is made from.
@@ -149,152 +147,105 @@ impl<T: Held> SendRing<T> {
         payload: impl Payload,
         held: T,
     ) -> Result<(), Refused<T>> {
-        // SAFETY: there is room, or else the slow path sees to it.
+        // SAFETY: passed on to the caller.
         unsafe {
-            if !self.has_room() {
+            self.stage_fast(|| Ok(wr), payload, held).or_else(|held| {
                 // Word by word, so that the request is put in memory only here.
                 let [a, b, c, d] = wr.header.0;
-                return self.stage_slow(wr.wr_id, a, b, c, d, payload, held);
-            }
-            let begun = self.begin(wr);
-            // The slow path finds the fault again, so that this one need not keep it.
-            self.finish(begun, payload, held).or_else(|(_, held)| self.finish_slow(payload, held))
+                self.stage_slow(wr.wr_id, a, b, c, d, payload, held)
+            })
         }
     }
 
-    /// Whether the fast path may begin a request: the queue is open, not full, and not at its end.
-    #[inline(always)]
-    pub fn has_room(&mut self) -> bool {
-        !self.may_wrap() && self.shadow.has_credit()
-    }
-
-    #[inline(always)]
-    fn may_wrap(&self) -> bool {
-        let may_wrap = self.cursor.index >= self.wraps_from;
-        if may_wrap {
-            cold_path();
-        }
-        may_wrap
-    }
-
-    #[inline(always)]
-    fn next_wqe(&self) -> *mut SendWqe {
-        self.ring.wrapping_byte_add((self.cursor.index * self.index_bytes) as usize).cast()
-    }
-
-    /// Writes a request's header and its `wr_id`. It counts only once it is finished.
+    /// Stages a good request, if the queue is open, not full, and not at its end. `wr` is called after
+    /// the payload is written, so that the two do not need registers at once.
     ///
     /// # Safety
-    /// The queue must [have room](Self::has_room).
+    /// As for [`stage`](Self::stage).
     #[inline(always)]
-    pub unsafe fn begin(&mut self, wr: SendWr) -> Begun<T> {
-        // SAFETY: there is credit, and the ring holds the shadow's depth of the largest WQEs.
-        unsafe { self.begin_at(self.next_wqe(), wr) }
-    }
-
-    /// # Safety
-    /// There must be credit, and `wqe` must be writable.
-    #[inline(always)]
-    unsafe fn begin_at(&mut self, wqe: *mut SendWqe, SendWr { wr_id, header }: SendWr) -> Begun<T> {
-        let (wqe_type, start) = (header.wqe_type(), self.cursor.index as u16);
-        let entry = self.shadow.vacant();
-        // SAFETY: passed on to the caller.
-        unsafe {
-            // Volatile, since a vector copy would stall on a header that was just stored in words.
-            (0..4).for_each(|word| wqe.cast::<u64>().add(word).write_volatile(header.0[word]));
-            let record = entry.record();
-            ((*record).wr_id, (*record).start) = (wr_id, start);
-            // The type and the flags in one store.
-            record
-                .byte_add(offset_of!(SendRecord, wqe_type))
-                .cast::<u16>()
-                .write(header.0[0] as u16);
-            Begun { wqe, entry, wqe_type }
-        }
-    }
-
-    /// The request that an earlier call has begun, unless it may wrap the ring's end.
-    ///
-    /// # Safety
-    /// There must be one that is not finished.
-    #[inline(always)]
-    pub unsafe fn resume(&mut self) -> Option<Begun<T>> {
-        let (wqe, entry) = (self.next_wqe(), self.shadow.vacant());
-        // SAFETY: the record is ours until the request is finished.
-        let wqe_type = || unsafe { (*entry.record()).wqe_type };
-        (!self.may_wrap()).then(wqe_type).map(|wqe_type| Begun { wqe, entry, wqe_type })
-    }
-
-    /// Writes a request's payload, length and PSNs, and moves the cursor on. After a refusal, what
-    /// it has written lies beyond the cursor.
-    ///
-    /// # Safety
-    /// It must be the request that was begun last, and the payload as for [`stage`](Self::stage).
-    #[inline(always)]
-    pub unsafe fn finish(
+    pub unsafe fn stage_fast<P: Payload>(
         &mut self,
-        Begun { wqe, entry, wqe_type }: Begun<T>,
-        payload: impl Payload,
+        wr: impl Fn() -> Result<SendWr, Fault>,
+        payload: P,
         held: T,
-    ) -> Result<(), (Fault, T)> {
-        // SAFETY: passed on to the caller.
+    ) -> Result<(), T> {
+        // SAFETY: with credit, the ring has room for the largest WQE, and that ends before the ring.
         unsafe {
-            let (slots, length) = match self.write_payload(wqe, wqe_type, payload) {
-                Ok(size) => size,
-                Err(fault) => return Err((fault, held)),
-            };
-            ((*wqe).wqe_size, (*entry.record()).byte_len) = (slots as u16, length);
-
-            let (Cursor { index, psn, .. }, position) = (self.cursor, entry.position);
-            let next_psn = psn.wrapping_add(self.packets(length));
-            self.table.write(Entry { msn: position, index, wqe_type, start_psn: psn, next_psn });
-            self.shadow.push(entry, held);
-            // Minus the slots, or else minus one.
-            let back = slots.wrapping_neg() | self.static_mask;
-            (self.cursor.index, self.cursor.psn) = (index.wrapping_sub(back), next_psn);
+            if self.cursor.index < self.wraps_from
+                && self.shadow.has_credit()
+                && let wqe = self.ring.byte_add((self.cursor.index * self.index_bytes) as usize)
+                && let Ok(built) = self.build_wqe(wqe, wr, payload)
+            {
+                self.advance::<P>(built, held);
+                return Ok(());
+            }
         }
-        Ok(())
+        cold_path();
+        Err(held)
+    }
+
+    /// Checks a request as it writes its WQE. There must be room at `wqe` for the largest.
+    #[inline(always)]
+    unsafe fn build_wqe<P: Payload>(
+        &self,
+        wqe: *mut Slot,
+        wr: impl Fn() -> Result<SendWr, Fault>,
+        payload: P,
+    ) -> Result<Built, Fault> {
+        // SAFETY: passed on to the caller.
+        let Written { slots, mut length } =
+            unsafe { payload.write(wqe.add(HEADER_SLOTS as usize), &self.limits) }?;
+        let SendWr { wr_id, mut header } = wr()?;
+        if P::IS_INLINE {
+            if header.wqe_type() >= wqe_type::READ {
+                return Err(Fault::Invalid("a read or an atomic cannot be inline"));
+            }
+            header = header.with(wqe_flag::INLINE);
+        }
+        if header.wqe_type() & wqe_type::ATOMIC == 0 {
+            if length > self.max_message {
+                let (value, limit) = (length, self.max_message as u32);
+                return Err(Fault::Limit { attribute: "the length", value, limit });
+            }
+            header = header.with_length(length);
+        } else {
+            // Rare enough that the other opcodes should fall through.
+            cold_path();
+            self.check_atomic(slots, length)?;
+            length = ATOMIC_BYTES.into();
+        }
+        let slots = HEADER_SLOTS + slots as u32;
+        let words = header.with_slots(slots).0;
+        // SAFETY: passed on to the caller. A vector copy would stall on words that were just stored.
+        (0..4).for_each(|word| unsafe { wqe.cast::<u64>().add(word).write_volatile(words[word]) });
+        Ok(Built { wr: SendWr { wr_id, header }, slots, length: length as u32 })
+    }
+
+    /// Enters a request in the shadow queue and the retransmit table, and moves the cursor past its
+    /// WQE. There must be credit.
+    #[inline(always)]
+    unsafe fn advance<P: Payload>(&mut self, Built { wr, slots, length }: Built, held: T) {
+        let (Cursor { index, psn, .. }, position) = (self.cursor, self.shadow.position());
+        let (wqe_type, next_psn) = (wr.header.wqe_type(), psn.wrapping_add(self.packets(length)));
+        // SAFETY: with credit, the entries of the shadow queue and the table are free.
+        unsafe {
+            let entry = self.shadow.vacant();
+            SendRecord::write(entry.record(), wr.wr_id, length, wr.header.0[0] as u16, index);
+            self.shadow.push(entry, held);
+            self.table.write(Entry { msn: position, index, wqe_type, start_psn: psn, next_psn });
+        }
+        // Minus the slots, or else minus one.
+        let back = slots.wrapping_neg() | self.static_mask;
+        (self.cursor.index, self.cursor.psn) = (index.wrapping_sub(back), next_psn);
+        if P::IS_INLINE && self.pusher.is_some() && self.wants_push == 0 {
+            (self.wants_push, self.first_inline) = (u32::MAX, position);
+        }
     }
 
     /// An empty message takes a packet too.
     #[inline(always)]
     fn packets(&self, length: u32) -> u32 {
         (length.saturating_sub(1) >> self.mtu_log2) + 1
-    }
-
-    /// Writes and checks what follows the header. Returns the WQE's slots and the message's length.
-    #[inline(always)]
-    unsafe fn write_payload<P: Payload>(
-        &mut self,
-        wqe: *mut SendWqe,
-        wqe_type: u8,
-        payload: P,
-    ) -> Result<(u32, u32), Fault> {
-        // SAFETY: the caller has room for the largest WQE.
-        unsafe {
-            let Written { slots, length } = payload.write(wqe.add(1).cast(), &self.limits)?;
-            if P::IS_INLINE {
-                if wqe_type >= wqe_type::READ {
-                    return Err(Fault::Invalid("a read or an atomic cannot be inline"));
-                }
-                (*wqe).flags |= wqe_flag::INLINE;
-                if self.pusher.is_some() && self.wants_push == 0 {
-                    (self.wants_push, self.first_inline) = (u32::MAX, self.shadow.position());
-                }
-            } else if wqe_type & wqe_type::ATOMIC != 0 {
-                // Rare enough that the other opcodes should fall through.
-                cold_path();
-                self.check_atomic(slots, length)?;
-                return Ok((HEADER_SLOTS + 1, ATOMIC_BYTES));
-            }
-            if length > self.max_message {
-                cold_path();
-                let (value, limit) = (length, self.max_message as u32);
-                return Err(Fault::Limit { attribute: "the length", value, limit });
-            }
-            (*wqe).length = length as u32;
-            Ok((HEADER_SLOTS + slots as u32, length as u32))
-        }
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! A send queue's slow path: opening, the ring's end, push, forced signals, roll-back and reset.
 
-use super::{Begun, STALL_PERIOD, SendRing};
+use super::{STALL_PERIOD, SendRing};
 use crate::abi::hardware::{
     DOORBELL_EPOCH, MAX_WQE_SLOTS, SLOT_BYTES, STATIC_SLOTS, SendWqe, Slot, wqe_flag,
 };
@@ -8,72 +8,43 @@ use crate::error::{Error, Refused, Result};
 use crate::queue::barrier;
 use crate::queue::shadow::Held;
 use crate::wqe::header::{Header, SendWr};
-use crate::wqe::payload::{Fault, Payload};
+use crate::wqe::payload::Payload;
 
 const VERB: &str = "post_send";
 
 impl<T: Held> SendRing<T> {
-    /// Stages a request in any state of the queue.
+    /// Stages a request in any state of the queue. Its WQE is built aside, as it may wrap.
     #[cold]
     #[inline(never)]
     #[expect(clippy::too_many_arguments, reason = "the header comes in registers")]
-    pub(super) unsafe fn stage_slow(
+    pub(super) unsafe fn stage_slow<P: Payload>(
         &mut self,
         wr_id: u64,
         a: u64,
         b: u64,
         c: u64,
         d: u64,
-        payload: impl Payload,
+        payload: P,
         held: T,
     ) -> Result<(), Refused<T>> {
-        let header = Header([a, b, c, d]);
-        let Err(error) = self.begin_slow(SendWr { wr_id, header }) else {
-            // SAFETY: it has just been begun.
-            return unsafe { self.finish_slow(payload, held) };
-        };
-        let (wants_push, mut aside) = (self.wants_push, [Slot::default(); MAX_WQE_SLOTS]);
-        let (wqe, wqe_type) = (aside.as_mut_ptr().cast(), header.wqe_type());
+        let wr = SendWr { wr_id, header: Header([a, b, c, d]) };
+        let (credit, mut aside) = (self.take_credit(), [Slot::default(); MAX_WQE_SLOTS]);
         // SAFETY: any WQE fits the array.
-        let checked = unsafe { self.write_payload(wqe, wqe_type, payload) };
-        self.wants_push = wants_push;
-        // A request that is wrong must say so, or the program would wait for room in vain.
-        Err(match (error, checked) {
-            (Error::QueueFull { .. }, Err(fault)) => refusal((fault, held)),
-            (error, _) => Refused::new(error, held),
-        })
-    }
-
-    /// [Begins](Self::begin) a request in any state of the queue.
-    pub fn begin_slow(&mut self, wr: SendWr) -> Result<()> {
-        self.take_credit()?;
-        let mut aside = wr.header;
-        // SAFETY: there is credit, so the record and the slots are free.
+        let built =
+            match (credit, unsafe { self.build_wqe(aside.as_mut_ptr(), || Ok(wr), payload) }) {
+                (Ok(()), Ok(built)) => built,
+                // A request that is wrong must say so, or the program would wait for room in vain.
+                (Ok(()) | Err(Error::QueueFull { .. }), Err(fault)) => {
+                    return Err(Refused::new(fault.into_error(VERB, 0), held));
+                }
+                (Err(error), _) => return Err(Refused::new(error, held)),
+            };
+        // SAFETY: there is credit, so the WQE's slots in the ring are free.
         unsafe {
-            self.begin_at((&raw mut aside).cast(), wr);
-            self.write_header(self.cursor.index, aside);
-        }
-        Ok(())
-    }
-
-    /// [Finishes](Self::finish) the request that has been begun. It is built aside, as it may wrap.
-    ///
-    /// # Safety
-    /// There must be one, and the payload be as for [`stage`](Self::stage).
-    #[cold]
-    #[inline(never)]
-    pub unsafe fn finish_slow(&mut self, payload: impl Payload, held: T) -> Result<(), Refused<T>> {
-        let (mut aside, index) = ([Slot::default(); MAX_WQE_SLOTS], self.cursor.index);
-        let (wqe, entry) = (aside.as_mut_ptr().cast::<SendWqe>(), self.shadow.vacant());
-        // SAFETY: the request has credit, so its slots in the ring are free. Any WQE fits the array.
-        unsafe {
-            wqe.write(self.read_header(index).fields());
-            let begun = Begun { wqe, entry, wqe_type: (*wqe).wqe_type };
-            self.finish(begun, payload, held).map_err(refusal)?;
-            let slots = usize::from((*wqe).wqe_size);
-            for (count, &slot) in aside[..slots].iter().enumerate() {
-                self.slot(index, count).write(slot);
+            for (count, &slot) in aside[..built.slots as usize].iter().enumerate() {
+                self.slot(self.cursor.index, count).write(slot);
             }
+            self.advance::<P>(built, held);
         }
         if self.cursor.index >= self.entries {
             self.cursor.index -= self.entries;
@@ -116,38 +87,17 @@ impl<T: Held> SendRing<T> {
         self.ring.wrapping_add(if slot < slots { slot } else { slot - slots })
     }
 
-    fn read_header(&self, index: u32) -> Header {
-        // SAFETY: the slots are inside the ring, which the device only reads.
-        let [[a, b], [c, d]] = [0, 1].map(|count| unsafe { self.slot(index, count).read() });
-        Header([a, b, c, d])
-    }
-
-    /// # Safety
-    /// The device must not have been told of the WQE at `index`.
-    unsafe fn write_header(&mut self, index: u32, Header([a, b, c, d]): Header) {
-        // SAFETY: the slots are inside the ring.
-        unsafe {
-            self.slot(index, 0).write([a, b]);
-            self.slot(index, 1).write([c, d]);
-        }
-    }
-
-    /// Changes the header of the request that has been begun.
-    ///
-    /// # Safety
-    /// There must be one that is not finished.
-    pub unsafe fn amend_begun(&mut self, change: impl FnOnce(Header) -> Header) {
-        let index = self.cursor.index;
-        // SAFETY: passed on to the caller.
-        unsafe { self.write_header(index, change(self.read_header(index))) };
-    }
-
     /// Changes the header of the request that was staged last, if that is not yet committed.
     pub fn amend_last(&mut self, change: impl FnOnce(Header) -> Header) {
         if self.has_staged() {
             let index = self.shadow.record(self.position().wrapping_sub(1)).start.into();
-            // SAFETY: it is not committed.
-            unsafe { self.write_header(index, change(self.read_header(index))) };
+            let (first, second) = (self.slot(index, 0), self.slot(index, 1));
+            // SAFETY: the slots are inside the ring, and the device has not been told of them.
+            unsafe {
+                let ([a, b], [c, d]) = (*first, *second);
+                let Header([a, b, c, d]) = change(Header([a, b, c, d]));
+                (*first, *second) = ([a, b], [c, d]);
+            }
         }
     }
 
@@ -239,8 +189,4 @@ impl<T: Held> SendRing<T> {
         self.is_open = false;
         self.shadow.set_window(0);
     }
-}
-
-fn refusal<T>((fault, held): (Fault, T)) -> Refused<T> {
-    Refused::new(fault.into_error(VERB, 0), held)
 }

@@ -141,6 +141,11 @@ CASE(an_empty_batch_succeeds_and_one_on_a_full_queue_gets_enomem)
 	} while (!error && ++posted < 1000);
 	EQUAL(error, ENOMEM);
 	CHECK(posted >= pair.a.shape.cap.max_send_wr);
+
+	/* Room would not help a request that is wrong. */
+	ibv_wr_start(pair.a.builder);
+	add_write(&pair.a, posted, 0, 1000, true);
+	EQUAL(ibv_wr_complete(pair.a.builder), EINVAL);
 }
 
 CASE(a_failed_batch_sends_nothing_and_the_next_works)

@@ -44,19 +44,6 @@ pub struct SendRecord {
     pub start: u16,
 }
 
-impl SendRecord {
-    /// Writes a record in two stores, where its fields would take five.
-    ///
-    /// # Safety
-    /// The record must be writable.
-    #[inline(always)]
-    pub unsafe fn write(to: *mut Self, wr_id: u64, byte_len: u32, type_and_flags: u16, start: u32) {
-        let rest = u64::from(byte_len) | u64::from(type_and_flags) << 32 | u64::from(start) << 48;
-        // SAFETY: passed on to the caller.
-        unsafe { to.cast::<[u64; 2]>().write([wr_id, rest]) };
-    }
-}
-
 #[derive(Default)]
 struct Entry<R, T> {
     record: UnsafeCell<R>,

@@ -7,6 +7,7 @@
 mod slow;
 
 use std::hint::cold_path;
+use std::mem::offset_of;
 use std::sync::Arc;
 
 use super::control::QpControl;
@@ -230,7 +231,12 @@ impl<T: Held> SendRing<T> {
         // SAFETY: with credit, the entries of the shadow queue and the table are free.
         unsafe {
             let entry = self.shadow.vacant();
-            SendRecord::write(entry.record(), wr.wr_id, length, wr.header.0[0] as u16, index);
+            let record = entry.record();
+            ((*record).wr_id, (*record).byte_len) = (wr.wr_id, length);
+            (*record).start = index as u16;
+            // The type and the flags in one store.
+            let type_and_flags = record.byte_add(offset_of!(SendRecord, wqe_type)).cast::<u16>();
+            type_and_flags.write(wr.header.0[0] as u16);
             self.shadow.push(entry, held);
             self.table.write(Entry { msn: position, index, wqe_type, start_psn: psn, next_psn });
         }

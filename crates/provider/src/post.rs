@@ -1,5 +1,7 @@
 //! Posting chains of work requests. Those before a bad one still go out.
 
+use std::mem::offset_of;
+
 use bnxt_re::Result;
 use bnxt_re::queue::lock::{Flag, Lock, User};
 use bnxt_re::queue::recv::PostRecv;
@@ -40,11 +42,7 @@ pub unsafe extern "C" fn post_srq_recv(
 
 /// The fast path. It calls nothing, and jumps to the slow path at the first thing that it cannot do.
 #[inline(always)]
-unsafe fn post<Wr: Chained, Q: Queue<Wr>>(
-    lock: &Lock<Q>,
-    mut wr: *mut Wr,
-    bad_wr: *mut *mut Wr,
-) -> c_int {
+unsafe fn post<Wr, Q: Queue<Wr>>(lock: &Lock<Q>, mut wr: *mut Wr, bad_wr: *mut *mut Wr) -> c_int {
     // SAFETY: the chain is whole.
     unsafe {
         let mut flag = None;
@@ -52,7 +50,7 @@ unsafe fn post<Wr: Chained, Q: Queue<Wr>>(
             && let Some(mut queue) = lock.lock_fast(User::this_thread())
         {
             while queue.stage_fast(wr) {
-                wr = Wr::next(wr);
+                wr = next(wr);
                 if wr.is_null() {
                     if queue.commit_fast() {
                         return 0;
@@ -69,7 +67,7 @@ unsafe fn post<Wr: Chained, Q: Queue<Wr>>(
 /// Goes on with a chain from `wr`. With a `flag`, the lock is held already.
 #[cold]
 #[inline(never)]
-unsafe extern "C" fn post_slow<Wr: Chained, Q: Queue<Wr>>(
+unsafe extern "C" fn post_slow<Wr, Q: Queue<Wr>>(
     lock: &Lock<Q>,
     mut wr: *mut Wr,
     bad_wr: *mut *mut Wr,
@@ -88,7 +86,7 @@ unsafe extern "C" fn post_slow<Wr: Chained, Q: Queue<Wr>>(
                 bad_wr.as_mut().into_iter().for_each(|bad_wr| *bad_wr = wr);
                 break;
             }
-            wr = Wr::next(wr);
+            wr = next(wr);
         }
         if is_committing || queue.has_staged() {
             queue.commit();
@@ -97,23 +95,11 @@ unsafe extern "C" fn post_slow<Wr: Chained, Q: Queue<Wr>>(
     errno
 }
 
-/// `ibv_send_wr` or `ibv_recv_wr`. They are reached by pointer, as a program need not set every field.
-trait Chained {
-    unsafe fn next(wr: *mut Self) -> *mut Self;
-}
-
-impl Chained for ibv_send_wr {
-    unsafe fn next(wr: *mut Self) -> *mut Self {
-        // SAFETY: the request is whole.
-        unsafe { (*wr).next }
-    }
-}
-
-impl Chained for ibv_recv_wr {
-    unsafe fn next(wr: *mut Self) -> *mut Self {
-        // SAFETY: the request is whole.
-        unsafe { (*wr).next }
-    }
+/// The `next` of an `ibv_send_wr` or an `ibv_recv_wr`. A program need not have set every field.
+unsafe fn next<Wr>(wr: *mut Wr) -> *mut Wr {
+    const { assert!(offset_of!(ibv_send_wr, next) == offset_of!(ibv_recv_wr, next)) };
+    // SAFETY: the request is whole.
+    unsafe { wr.byte_add(offset_of!(ibv_send_wr, next)).cast::<*mut Wr>().read() }
 }
 
 /// A queue that takes one kind of request. Each must be whole, and the program answers for its memory.

@@ -100,6 +100,14 @@ static void *write_until_removed(void *argument)
 	return NULL;
 }
 
+static bool is_linux_6_1(void)
+{
+	struct utsname kernel;
+
+	OK(uname(&kernel));
+	return !strncmp(kernel.release, "6.1.", 4);
+}
+
 static void removal(void)
 {
 	struct pair pair = make_pair(RC);
@@ -108,6 +116,15 @@ static void removal(void)
 	OK(pthread_create(&writer, NULL, write_until_removed, &pair.a));
 	while (writes < 100)
 		usleep(1000);
+	if (is_linux_6_1()) {
+		/* Its driver cannot take a device from a program, so the module stays and traffic goes on. */
+		CHECK(system("rmmod bnxt_re"));
+		for (writes = 0; writes < 100;)
+			usleep(1000);
+		removed = true;
+		OK(pthread_join(writer, NULL));
+		return;
+	}
 	OK(system("rmmod bnxt_re"));
 	await_event(IBV_EVENT_DEVICE_FATAL);
 	removed = true;
@@ -120,11 +137,8 @@ static void removal(void)
 static void link_flap(void)
 {
 	struct pair pair = make_pair(RC);
-	struct utsname kernel;
-
-	OK(uname(&kernel));
 	/* That release fails every QP, and says nothing of the port. */
-	bool fails_qps = !strncmp(kernel.release, "6.1.", 4);
+	bool fails_qps = is_linux_6_1();
 
 	if (fails_qps)
 		OK(post_receive(&pair.b, 1, target, 8));

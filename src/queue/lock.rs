@@ -141,6 +141,17 @@ impl<T> Lock<T> {
         Some(Guard { value: &self.value, flag: self.enter_fast(user)? })
     }
 
+    /// [`lock_fast`](Self::lock_fast) for the lock's first user alone, which is mostly its only one.
+    /// Its flag is at a fixed place, which saves a register.
+    #[inline(always)]
+    pub fn lock_as_first<'a>(&'a self, user: User<'a>) -> Option<Guard<'a, T>> {
+        if self.bias.load(Relaxed) != user.0 {
+            cold_path();
+            return None;
+        }
+        Some(Guard { value: &self.value, flag: self.raise(&self.busy[0], user.0)? })
+    }
+
     #[inline(always)]
     fn enter_fast(&self, user: User<'_>) -> Option<Flag<'_>> {
         let bias = self.bias.load(Relaxed);
@@ -151,6 +162,12 @@ impl<T> Lock<T> {
             let history = unsafe { &mut *self.history.get() };
             return (self.bias.load(Relaxed) == UNBIASED && !history.count(user)).then_some(flag);
         };
+        self.raise(busy, bias)
+    }
+
+    /// Raises the flag of the user that had `bias` a moment ago, and keeps it if that still holds.
+    #[inline(always)]
+    fn raise<'a>(&self, busy: &'a AtomicBool, bias: usize) -> Option<Flag<'a>> {
         // Acquire: another thread may have ended what this one began, as when a coroutine moves.
         if busy.load(Acquire) {
             cold_path();

@@ -14,6 +14,10 @@ fn lock(lock: &Lock<u32>) -> bool {
     true
 }
 
+fn lock_as_first(lock: &Lock<u32>) -> bool {
+    lock.lock_as_first(User::this_thread()).map(|mut count| *count += 1).is_some()
+}
+
 fn visit(lock: &Lock<u32>) -> bool {
     lock.visit(|count| *count += 1);
     true
@@ -50,6 +54,11 @@ fn another_thread_takes_the_bias_away() {
 #[test]
 fn the_bias_moves_to_another_thread_and_back() {
     race(Membarrier::Works, &[lock, lock], &[&[lock, lock, lock]]);
+}
+
+#[test]
+fn only_the_first_user_enters_by_the_first_flag() {
+    race(Membarrier::Works, &[lock_as_first, lock_as_first], &[&[lock_as_first, lock, lock]]);
 }
 
 #[test]

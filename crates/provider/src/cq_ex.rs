@@ -6,7 +6,7 @@ use libc::c_int;
 use crate::c::*;
 use crate::cq::{CqOptions, create};
 use crate::objects::{Cq, Pd};
-use crate::poll::{poll_fast, poll_slow};
+use crate::poll::poll_fast;
 use crate::report::{only_known, pointer};
 
 pub unsafe extern "C" fn create_cq_ex(
@@ -92,11 +92,7 @@ unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
     unsafe {
         let state = Cq::state(cq);
         let wc = &raw mut state.iteration.assume_locked().current;
-        let count = match poll_fast(&state.cq, 1, wc) {
-            0 if !state.cq.shared.is_idle() => poll_slow(&state.cq, 1, wc, 0),
-            count => count,
-        };
-        match count {
+        match poll_fast(&state.cq, 1, wc, state.cq.poller.lock_fast(User::this_thread())) {
             0 => return libc::ENOENT,
             1 => ((*cq).wr_id, (*cq).status) = ((*wc).wr_id, (*wc).status),
             negative => return -negative,

@@ -3,7 +3,7 @@
 use bnxt_re::Status;
 use bnxt_re::cq::completion::WorkCompletion;
 use bnxt_re::cq::poller::Poller;
-use bnxt_re::queue::lock::User;
+use bnxt_re::queue::lock::{Guard, User};
 use bnxt_re::resource::cq;
 use libc::c_int;
 
@@ -24,17 +24,35 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq_ex, room: c_int, wc: *mut ibv_w
 unsafe extern "C" fn poll(cq: &cq::Cq<()>, room: c_int, wc: *mut ibv_wc) -> c_int {
     // SAFETY: the array has that much room.
     unsafe {
-        let count = poll_fast(cq, room, wc);
-        if count == room || cq.shared.is_idle() { count } else { poll_slow(cq, room, wc, count) }
+        match cq.poller.lock_as_first(User::this_thread()) {
+            None => poll_as_other(cq, room, wc),
+            poller => poll_fast(cq, room, wc, poller),
+        }
     }
 }
 
-/// Fills up to `room` entries from good CQEs, and returns how many. It calls nothing.
-#[inline(always)]
-pub unsafe fn poll_fast(cq: &cq::Cq<()>, room: c_int, wc: *mut ibv_wc) -> c_int {
-    let Some(mut poller) = cq.poller.lock_fast(User::this_thread()) else { return 0 };
+#[inline(never)]
+unsafe extern "C" fn poll_as_other(cq: &cq::Cq<()>, room: c_int, wc: *mut ibv_wc) -> c_int {
     // SAFETY: the array has that much room.
-    unsafe { fill(&mut poller, room, wc) }
+    unsafe { poll_fast(cq, room, wc, cq.poller.lock_fast(User::this_thread())) }
+}
+
+/// Fills up to `room` entries from good CQEs. It calls nothing, and jumps to the slow path for more.
+#[inline(always)]
+pub unsafe fn poll_fast(
+    cq: &cq::Cq<()>,
+    room: c_int,
+    wc: *mut ibv_wc,
+    poller: Option<Guard<'_, Poller<()>>>,
+) -> c_int {
+    // SAFETY: the array has that much room.
+    unsafe {
+        let count = match poller {
+            Some(mut poller) => fill(&mut poller, room, wc),
+            None => 0,
+        };
+        if count == room || cq.shared.is_idle() { count } else { poll_slow(cq, room, wc, count) }
+    }
 }
 
 /// There must be room for one entry at least.
@@ -58,7 +76,7 @@ unsafe fn fill(poller: &mut Poller<()>, room: c_int, first: *mut ibv_wc) -> c_in
 /// Goes on with a poll that has filled `count` entries. Returns how many, or else a negative errno.
 #[cold]
 #[inline(never)]
-pub unsafe extern "C" fn poll_slow(
+unsafe extern "C" fn poll_slow(
     cq: &cq::Cq<()>,
     room: c_int,
     wc: *mut ibv_wc,

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 
 use bnxt_re::Result;
-use bnxt_re::queue::lock::{Flag, Lock, User};
+use bnxt_re::queue::lock::{Flag, Guard, Lock, User};
 use bnxt_re::queue::recv::PostRecv;
 use bnxt_re::wqe::payload::{Inline, SgList};
 use libc::c_int;
@@ -40,15 +40,39 @@ pub unsafe extern "C" fn post_srq_recv(
     unsafe { post(&Srq::state(srq).ring, wr, bad_wr) }
 }
 
+#[inline(always)]
+unsafe fn post<Wr, Q: Queue<Wr>>(lock: &Lock<Q>, wr: *mut Wr, bad_wr: *mut *mut Wr) -> c_int {
+    // SAFETY: the chain is whole.
+    unsafe {
+        match lock.lock_as_first(User::this_thread()) {
+            None => post_as_other(lock, wr, bad_wr),
+            queue => post_fast(lock, wr, bad_wr, queue),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_as_other<Wr, Q: Queue<Wr>>(
+    lock: &Lock<Q>,
+    wr: *mut Wr,
+    bad_wr: *mut *mut Wr,
+) -> c_int {
+    // SAFETY: the chain is whole.
+    unsafe { post_fast(lock, wr, bad_wr, lock.lock_fast(User::this_thread())) }
+}
+
 /// The fast path. It calls nothing, and jumps to the slow path at the first thing that it cannot do.
 #[inline(always)]
-unsafe fn post<Wr, Q: Queue<Wr>>(lock: &Lock<Q>, mut wr: *mut Wr, bad_wr: *mut *mut Wr) -> c_int {
+unsafe fn post_fast<Wr, Q: Queue<Wr>>(
+    lock: &Lock<Q>,
+    mut wr: *mut Wr,
+    bad_wr: *mut *mut Wr,
+    queue: Option<Guard<'_, Q>>,
+) -> c_int {
     // SAFETY: the chain is whole.
     unsafe {
         let mut flag = None;
-        if !wr.is_null()
-            && let Some(mut queue) = lock.lock_fast(User::this_thread())
-        {
+        if let Some(mut queue) = queue.filter(|_| !wr.is_null()) {
             while queue.stage_fast(wr) {
                 wr = next(wr);
                 if wr.is_null() {

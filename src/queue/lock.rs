@@ -142,7 +142,7 @@ impl<T> Lock<T> {
     }
 
     /// [`lock_fast`](Self::lock_fast) for the lock's first user alone, which is mostly its only one.
-    /// Its flag is at a fixed place, which saves a register.
+    /// Its flag is at a fixed place, so that address waits for no load.
     #[inline(always)]
     pub fn lock_as_first<'a>(&'a self, user: User<'a>) -> Option<Guard<'a, T>> {
         if self.bias.load(Relaxed) != user.0 {

@@ -27,6 +27,7 @@ const AFTER_KEY: Range<usize> = 28..32;
 const HEADER_BYTES: usize = 32;
 
 const PSN_TYPE: usize = 3;
+const CQ_DOORBELL: &str = "doorbell 0 4";
 
 /// Changes stock's record into what ours must be, wherever that can be worked out.
 pub fn allow(chip: &str, stock: &mut Record, ours: &mut Record) {
@@ -45,6 +46,11 @@ pub fn allow(chip: &str, stock: &mut Record, ours: &mut Record) {
     // The program moves no QP to ERR, but we do before destroying one that has an SRQ.
     let to_err = format!("{:?}", move_to(QpState::Error).base);
     commands.retain(|command| *command != to_err);
+    // Such a move may first release the entries of a CQ. Those two QPs go last, and have four CQs.
+    let (count, doorbells) =
+        (stock.lines["doorbells"].len(), ours.lines.get_mut("doorbells").unwrap());
+    let extra = doorbells.split_off(count.min(doorbells.len()));
+    assert!(extra.len() <= 4 && extra.iter().all(|it| it.starts_with(CQ_DOORBELL)), "{extra:?}");
 }
 
 /// With an SRQ the kernel ignores the receive caps. Stock passes them on, and we send zeroes.

@@ -126,7 +126,7 @@ impl CompletionQueue {
             return Ok(None);
         }
         let mut found = None;
-        if let Some(mut poller) = self.cq.poller.lock_as_first(self.owner.user()) {
+        if let Some(mut poller) = self.cq.poller.lock_fast(self.owner.user()) {
             poller.poll_fast(
                 #[inline(always)]
                 |wc| {

@@ -31,6 +31,7 @@ unsafe extern "C" fn poll(cq: &cq::Cq<()>, room: c_int, wc: *mut ibv_wc) -> c_in
     }
 }
 
+/// For a thread that is not the lock's first user. Out of line, so that the first keeps a fixed flag.
 #[inline(never)]
 unsafe extern "C" fn poll_as_other(cq: &cq::Cq<()>, room: c_int, wc: *mut ibv_wc) -> c_int {
     // SAFETY: the array has that much room.
@@ -38,6 +39,7 @@ unsafe extern "C" fn poll_as_other(cq: &cq::Cq<()>, room: c_int, wc: *mut ibv_wc
 }
 
 /// Fills up to `room` entries from good CQEs. It calls nothing, and jumps to the slow path for more.
+/// Returns how many, or else a negative errno.
 #[inline(always)]
 pub unsafe fn poll_fast(
     cq: &cq::Cq<()>,

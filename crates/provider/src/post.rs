@@ -51,6 +51,7 @@ unsafe fn post<Wr, Q: Queue<Wr>>(lock: &Lock<Q>, wr: *mut Wr, bad_wr: *mut *mut 
     }
 }
 
+/// For a thread that is not the lock's first user. Out of line, so that the first keeps a fixed flag.
 #[inline(never)]
 unsafe extern "C" fn post_as_other<Wr, Q: Queue<Wr>>(
     lock: &Lock<Q>,
